@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks its results before it times them."""

@@ -1,0 +1,1 @@
+"""Few-shot image classification by meta-learning."""

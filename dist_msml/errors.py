@@ -1,0 +1,27 @@
+"""A user's mistake ends a command with a message, not a traceback."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the cause and, where it can, the cure."""
+
+
+@contextmanager
+def reported_errors() -> Iterator[None]:
+    """Turn a UserError, an OS error or Ctrl-C into one message on standard error and a non-zero exit."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if int(os.environ.get("RANK", 0)):
+            # Most errors strike every rank. Rank 0 speaks first, and the launcher then ends the others.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(3)
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Loops, engines, checkpoints and logging."""
