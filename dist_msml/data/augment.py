@@ -1,0 +1,70 @@
+"""From the pool's uint8 rows to a backbone's input, a whole batch at a time."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_msml.data.pool import to_device
+from dist_msml.settings import AugmentSettings, DataSettings
+
+DRAWS = 10  # uniforms for an image: six for geometry, three for colour, one for its dropout key
+PLAIN = AugmentSettings()
+
+
+def dropout_keys(draws: np.ndarray, device: torch.device) -> Tensor:
+    """draws [..., DRAWS] -> keys [...]"""
+    return to_device((draws[..., -1] * 2**31).astype(np.int64), device)
+
+
+class Transform:
+    """Crops, augments and normalises. Without augmentation it takes the centre, as for a test."""
+
+    def __init__(self, data: DataSettings, device: torch.device, augment: AugmentSettings = PLAIN) -> None:
+        assert data.size and data.resize and data.mean and data.std
+        self.size, self.resize, self.augment, self.device = data.size, data.resize, augment, device
+        mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (data.mean, data.std))
+        self.scale, self.offset = 1 / (255 * std), -mean / std
+
+    def __call__(self, images: Tensor, draws: np.ndarray | None = None) -> Tensor:
+        """images [..., resize, resize, channels], draws [..., DRAWS] -> [..., channels, size, size]"""
+        batch = images.flatten(0, -4).permute(0, 3, 1, 2)
+        if draws is None or self.augment == PLAIN:
+            edge = (self.resize - self.size) // 2
+            batch = batch[..., edge : edge + self.size, edge : edge + self.size].float()
+        else:
+            draws = draws.reshape(-1, DRAWS)
+            batch = self._recolour(self._warp(batch.float(), draws[:, :6]), draws[:, 6:9])
+        batch = torch.addcmul(self.offset, batch, self.scale)
+        # `contiguous` leaves a one-channel batch as it is, and convolutions would then run channels first.
+        batch = torch.empty_like(batch, memory_format=torch.channels_last).copy_(batch)
+        return batch if images.dim() == 4 else batch.unflatten(0, images.shape[:-3])
+
+    def _warp(self, batch: Tensor, draws: np.ndarray) -> Tensor:
+        area, aspect, across, down, mirror, turn = draws.T
+        augment = self.augment
+        if augment.area is None:
+            width = height = np.full_like(area, self.size / self.resize)
+        else:
+            side = np.sqrt(augment.area + (1 - augment.area) * area)
+            stretch = (4 / 3) ** (aspect - 0.5)
+            width, height = np.minimum(side * stretch, 1), np.minimum(side / stretch, 1)
+        # Coordinates run from -1 to 1: a crop moves freely inside the image, and by `shift` beyond it.
+        x = (2 * across - 1) * (1 - width + 2 * augment.shift)
+        y = (2 * down - 1) * (1 - height + 2 * augment.shift)
+        width = np.where(augment.flip & (mirror < 0.5), -width, width)
+        angle = np.radians(augment.rotate) * (2 * turn - 1)
+        cos, sin = np.cos(angle), np.sin(angle)
+        affine = np.stack([width * cos, -height * sin, x, width * sin, height * cos, y], 1).astype(np.float32)
+        shape = [len(batch), batch.shape[1], self.size, self.size]
+        grid = F.affine_grid(to_device(affine.reshape(-1, 2, 3), self.device), shape, align_corners=False)
+        return F.grid_sample(batch, grid, padding_mode="border", align_corners=False)
+
+    def _recolour(self, batch: Tensor, draws: np.ndarray) -> Tensor:
+        if not self.augment.colour:
+            return batch
+        factors = to_device((1 + self.augment.colour * (2 * draws.T - 1)).astype(np.float32), self.device)
+        brightness, contrast, saturation = factors[..., None, None, None]
+        grey = batch.mean(1, keepdim=True)
+        batch = torch.lerp(grey.mean((2, 3), keepdim=True), torch.lerp(grey, batch, saturation), contrast)
+        return batch.mul_(brightness).clamp_(0, 255)

@@ -1,0 +1,119 @@
+"""Wraps any network from images to features, so that tasks keep their statistics and dropout apart."""
+
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from dist_msml.data.tasks import Tasks
+from dist_msml.errors import UserError
+from dist_msml.models.layers import Pass, Scope, TaskDropout, TaskNorm
+from dist_msml.settings import Norm
+
+FROZEN = Pass()
+
+
+class Backbone(nn.Module):
+    """`net` maps [images, channels, size, size] to [images, features].
+
+    Its batch norm and dropout layers are replaced by ours, which obey the Pass. Everything else stays in
+    evaluation mode, so that no layer draws random numbers or mixes images behind our back.
+    """
+
+    def __init__(self, net: nn.Module, norm: Norm, channels: int, size: int) -> None:
+        super().__init__()
+        self.net, self.norm, self.scope = _task_aware(net).eval(), norm, Scope()
+        self.image_shape = (channels, size, size)
+        for seed, layer in enumerate(self.net.modules()):
+            if isinstance(layer, TaskNorm | TaskDropout):
+                layer.scope = self.scope
+            if isinstance(layer, TaskDropout):
+                layer.seed = seed
+        self.has_statistics = any(isinstance(layer, TaskNorm) for layer in self.net.modules())
+        self.has_dropout = any(isinstance(layer, TaskDropout) and layer.rate for layer in self.net.modules())
+        self.features = self._count_features()
+        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def task_independent(self) -> bool:
+        """Whether an image has the same features in every task."""
+        return self.norm == "frozen" or not self.has_statistics
+
+    @property
+    def transductive(self) -> bool:
+        return self.norm == "batch" and self.has_statistics
+
+    def forward(self, images: Tensor, how: Pass = FROZEN) -> Tensor:
+        self.scope.current = how
+        try:
+            features: Tensor = self.net(images)
+        finally:
+            self.scope.current = FROZEN
+        return features.to(torch.promote_types(features.dtype, torch.float32))
+
+    def embed(self, tasks: Tasks) -> tuple[Tensor, Tensor]:
+        """Support features [tasks, s, d] and query features [tasks, q, d], with one run for each image."""
+        s = tasks.support_size
+        if self.transductive:
+            return self.embed_part(tasks, slice(s)), self.embed_part(tasks, slice(s, None))
+        features = self.embed_part(tasks, slice(None), reference=s)
+        return features[:, :s], features[:, s:]
+
+    def embed_part(self, tasks: Tasks, part: slice, reference: int | None = None) -> Tensor:
+        """Features [tasks, images, d] of some of each task's images, normalised by the first `reference`."""
+        keys = None if tasks.keys is None else tasks.keys[:, part].flatten()
+        how = Pass("running" if self.task_independent else "task", len(tasks), reference, keys)
+        images = tasks.images[:, part].movedim(2, -1).flatten(0, 1).permute(0, 3, 1, 2)
+        return self(images, how).unflatten(0, (len(tasks), -1))
+
+    def choose_trainable(self, choice: Literal["none", "subset", "all"]) -> None:
+        """The paper's subset is the biases, the norm parameters and the 1x1 convolutions."""
+        for parameter in self.parameters():
+            in_subset = parameter.dim() <= 1 or parameter.shape[2:] == (1, 1)
+            parameter.requires_grad_(choice == "all" or (choice == "subset" and in_subset))
+
+    @cached_property
+    def activation_bytes(self) -> int:
+        """About what one image leaves in memory for the backward pass: twice its layers' outputs."""
+        sizes: list[int] = []
+
+        def note(_layer: nn.Module, _inputs: object, output: object) -> None:
+            sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
+
+        layers = [layer for layer in self.net.modules() if any(True for _ in layer.parameters(recurse=False))]
+        hooks = [layer.register_forward_hook(note) for layer in layers]
+        self._probe()
+        for hook in hooks:
+            hook.remove()
+        return max(2 * sum(sizes), 1)
+
+    @torch.no_grad()
+    def _probe(self) -> Tensor:
+        like = next(self.parameters(), torch.empty(0))
+        return self(like.new_zeros(1, *self.image_shape))
+
+    def _count_features(self) -> int:
+        try:
+            shape = self._probe().shape
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"the backbone cannot take images of shape {self.image_shape}; "
+                f"check data.size and data.channels ({error})"
+            ) from None
+        if len(shape) != 2:
+            raise UserError(f"a backbone returns [images, features]; this one returns {list(shape)}")
+        return shape[1]
+
+
+def _task_aware(module: nn.Module) -> nn.Module:
+    if type(module) is nn.Dropout:
+        return TaskDropout(module.p)
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        norm = TaskNorm(module.num_features, module.eps)
+        norm.load_state_dict(module.state_dict(), strict=False)
+        # timm's norm layers may have their activation built in.
+        return nn.Sequential(norm, module.get_submodule("act")) if hasattr(module, "act") else norm
+    for name, child in module.named_children():
+        setattr(module, name, _task_aware(child))
+    return module

@@ -1,0 +1,39 @@
+"""The wide residual network of the MSML paper, at any depth and width."""
+
+from torch import Tensor, nn
+
+from dist_msml.errors import UserError
+from dist_msml.models.layers import ConvNorm, TaskDropout
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, dropout: float) -> None:
+        super().__init__()
+        self.first = ConvNorm(inputs, outputs, stride=stride)
+        self.dropout = TaskDropout(dropout)
+        self.second = ConvNorm(outputs, outputs)
+        self.shortcut = ConvNorm(inputs, outputs, kernel=1, stride=stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.dropout(self.first(x).relu_())).add_(self.shortcut(x)).relu_()
+
+
+class WideResNet(nn.Module):
+    """Three groups of (depth - 4) / 6 blocks, with 16, 32 and 64 times `width` channels."""
+
+    def __init__(self, depth: int, width: int, channels: int, dropout: float) -> None:
+        super().__init__()
+        if depth < 10 or (depth - 4) % 6 or width < 1:
+            raise UserError(
+                f"wrn-{depth}-{width}: the depth is one of 10, 16, 22, 28, ..., the width 1 or more"
+            )
+        self.stem = ConvNorm(channels, 16)
+        blocks, inputs = [], 16
+        for outputs in (16 * width, 32 * width, 64 * width):
+            for index in range((depth - 4) // 6):
+                blocks.append(Block(inputs, outputs, 1 if index else 2, dropout))
+                inputs = outputs
+        self.blocks = nn.Sequential(*blocks)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.blocks(self.stem(images).relu_()).mean((2, 3))
