@@ -1,4 +1,4 @@
-"""A user's mistake ends a command with a message, not a traceback."""
+"""Speaking to the user. A mistake ends a command with a message, not a traceback."""
 
 import os
 import signal
@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from tqdm import tqdm
 
 
 class UserError(Exception):
@@ -25,3 +27,8 @@ def reported_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def say(message: str) -> None:
+    """Tell the user something, on standard error, without breaking a progress bar."""
+    tqdm.write(message, file=sys.stderr)

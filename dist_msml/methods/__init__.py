@@ -16,14 +16,17 @@ __all__ = ["FeatureMethod", "Method", "Tasks", "build_method"]
 METHODS: dict[str, type[Method]] = {"msml": MSML, "protonet": ProtoNet}
 
 
-def build_method(settings: Settings) -> Method:
-    """The method with its backbone, on the CPU, initialised from the seed alone."""
+def build_method(settings: Settings, pretrained: bool = True) -> Method:
+    """The method with its backbone, on the CPU, initialised from the seed alone.
+
+    Without `pretrained`, outside weights are not fetched: the caller has a run's own to load.
+    """
     name = settings.method.name
     kind = load_plugin(name) if ":" in name else METHODS.get(name)
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise UserError(f"method.name={name} is none of {', '.join(METHODS)}, or FILE.py:NAME of a Method")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        backbone = build_backbone(settings)
+        backbone = build_backbone(settings, pretrained)
         backbone.choose_trainable(settings.train.backbone)
         return kind(backbone, settings)

@@ -28,7 +28,7 @@ def preprocessing(settings: Settings) -> dict[str, Any]:
     }
 
 
-def build_backbone(settings: Settings) -> Backbone:
+def build_backbone(settings: Settings, pretrained: bool = True) -> Backbone:
     model, channels, size = settings.model, settings.data.channels, settings.data.size
     assert size
     offered: dict[str, Any] = {"channels": channels, "size": size, "dropout": model.dropout}

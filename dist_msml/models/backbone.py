@@ -21,8 +21,12 @@ class Backbone(nn.Module):
     evaluation mode, so that no layer draws random numbers or mixes images behind our back.
     """
 
-    def __init__(self, net: nn.Module, norm: Norm, channels: int, size: int) -> None:
+    def __init__(
+        self, net: nn.Module, norm: Norm, channels: int, size: int, outside_data: str | None = None
+    ) -> None:
         super().__init__()
+        #: Where the weights come from, if they were trained elsewhere.
+        self.outside_data = outside_data
         self.net, self.norm, self.scope = _task_aware(net).eval(), norm, Scope()
         self.image_shape = (channels, size, size)
         for seed, layer in enumerate(self.net.modules()):

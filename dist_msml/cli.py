@@ -1,0 +1,25 @@
+"""`dist-msml COMMAND ...` is `python -m dist_msml.COMMAND ...`."""
+
+import argparse
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "prepare": "turn images into shards",
+    "train": "pretrain, meta-train and test",
+    "evaluate": "score a finished run again",
+    "predict": "classify images, given a few labelled ones",
+    "report": "compare runs in one HTML page",
+    "doctor": "check this machine and the kernels on it",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="dist-msml", description="Few-shot image classification by meta-learning."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    import_module(f"dist_msml.{parser.parse_args(words[:1]).command}").main(words[1:])

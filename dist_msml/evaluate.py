@@ -1,0 +1,34 @@
+"""Score a finished run again, with other shots, data or episode counts, and print the result as JSON."""
+
+import argparse
+import json
+
+from dist_msml.errors import reported_errors
+from dist_msml.run_folder import RunFolder
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="dist-msml evaluate",
+        usage="%(prog)s RUN_DIR [KEY=VALUE ...]",
+        description=__doc__,
+        epilog="Example: runs/mine episode.shots=5 eval.episodes=10000",
+        allow_abbrev=False,
+    )
+    parser.add_argument("run", metavar="RUN_DIR")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    arguments, overrides = parser.parse_known_args(argv)
+    overrides = ["device=auto", *overrides]  # the run may have been trained on another machine
+    with reported_errors():
+        settings = RunFolder(arguments.run).settings(overrides)
+        from dist_msml.trained import load_trained, score_again
+        from dist_msml.training.world import join_world
+
+        with join_world(settings) as world:
+            results = score_again(load_trained(arguments.run, overrides), world)
+            if world.leader:
+                print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

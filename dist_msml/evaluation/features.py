@@ -1,0 +1,80 @@
+"""Features computed once for each image, for backbones whose features do not depend on the task."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_msml.data.augment import Transform
+from dist_msml.data.pool import Pool, to_device
+from dist_msml.files import cache_dir
+from dist_msml.memory import images_at_once
+from dist_msml.models.backbone import Backbone
+from dist_msml.settings import Settings
+from dist_msml.training.world import World
+
+
+class FeatureBank:
+    """The features of the pool rows that appear in `wanted`. The ranks share the work and the result."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        pool: Pool,
+        wanted: Iterable[np.ndarray],
+        settings: Settings,
+        world: World,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        needed = np.zeros(len(pool), bool)
+        for rows in wanted:
+            needed[rows] = True
+            if needed.all():
+                break
+        self.places, self.world = np.cumsum(needed) - 1, world
+        self.features = _allocate(int(needed.sum()), backbone.features, pool.budget // 2, world.device)
+        self._fill(backbone, pool, np.flatnonzero(needed), Transform(settings.data, world.device), check_stop)
+
+    def __getitem__(self, rows: np.ndarray) -> Tensor:
+        """rows [...] -> features [..., d]"""
+        picked = self.features.index_select(0, to_device(self.places[rows.ravel()], self.features.device))
+        return to_device(picked, self.world.device).unflatten(0, rows.shape)
+
+    def tasks(self, rows: np.ndarray, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """rows [tasks, s + q], labels [s] -> support [tasks, s, d], labels [tasks, s], query [tasks, q, d]"""
+        return self[rows[:, : len(labels)]], labels.expand(len(rows), -1), self[rows[:, len(labels) :]]
+
+    @torch.no_grad()
+    def _fill(
+        self,
+        backbone: Backbone,
+        pool: Pool,
+        rows: np.ndarray,
+        transform: Transform,
+        check_stop: Callable[[], None],
+    ) -> None:
+        # A batch is the same whatever the budget and the number of ranks, and so are its features.
+        world, size = self.world, images_at_once(backbone, self.world)
+        rounds, offset = range(0, len(rows), size * world.size), size * world.rank
+        batches = pool.stream((rows[start + offset : start + offset + size] for start in rounds), once=True)
+        with world.progress("embed", len(rows), "image", quiet=True) as bar:
+            for start, images in zip(rounds, batches, strict=True):
+                check_stop()
+                target = self.features[start : start + size * world.size]
+                block = torch.zeros(target.shape, device=world.device)
+                if len(images):
+                    with world.autocast():
+                        block[offset : offset + size] = backbone(transform(images))
+                target.copy_(world.sum(block))
+                bar.update(len(block))
+
+
+def _allocate(count: int, features: int, budget: int, device: torch.device) -> Tensor:
+    if 4 * count * features <= budget:
+        return torch.empty(count, features, device=device)
+    # Past the budget they lie in a file without a name, which the system pages in and out.
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_dir()) as file:
+        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=(count, features)))

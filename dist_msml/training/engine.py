@@ -1,0 +1,124 @@
+"""Engines turn each rank's losses into one update of the weights. They know nothing of methods."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dist_msml.settings import Settings
+from dist_msml.training.world import World
+
+#: Runs a forward pass on part of a step's batch, and returns its figures. The first is the loss. All are
+#: weighted already, so that their sums over parts and ranks are the step's.
+Part = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a phase trains, and how.
+
+    model      holds every parameter, under the name that it has in a checkpoint
+    optimizer  works element by element, so an engine may flatten and shard its parameters
+    head       works on whole matrices and keeps no state; its parameters must stay as they are
+    figures    how many a Part returns
+    parts      the most parts that any rank has in a step; a rank may have fewer, or none
+    """
+
+    model: nn.Module
+    optimizer: Optimizer | None
+    head: Optimizer | None
+    figures: int
+    parts: int
+
+
+def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
+    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+
+
+class Engine(ABC):
+    def __init__(self, update: Update, world: World) -> None:
+        self.update, self.world = update, world
+        names = {parameter: name for name, parameter in update.model.named_parameters()}
+        #: The optimizer's parameters by name, in its order.
+        self.named = {names[parameter]: parameter for parameter in parameters_of(update.optimizer)}
+        optimizers = [optimizer for optimizer in (update.optimizer, update.head) if optimizer]
+        self._rates = [(optimizer, [g["lr"] for g in optimizer.param_groups]) for optimizer in optimizers]
+
+    def scale_rates(self, factor: float) -> float:
+        """Set every learning rate to `factor` times its first value, and return the first group's."""
+        for optimizer, rates in self._rates:
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * factor
+        return float(self._rates[0][0].param_groups[0]["lr"])
+
+    @abstractmethod
+    def step(self, parts: Iterable[Part]) -> Tensor:
+        """Take one step, together with the other ranks. Returns the figures, summed over parts and ranks."""
+
+    @abstractmethod
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Whole tensors named `<parameter>/<state>`, the same from every engine. Every rank calls this."""
+
+    @abstractmethod
+    def load_optimizer_state(self, state: dict[str, Tensor]) -> None: ...
+
+
+class GradientMessage:
+    """One buffer for some parameters' gradients and a step's figures, so that they travel together."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], figures: int, device: torch.device) -> None:
+        sizes = [parameter.numel() for parameter in parameters]
+        dtype = parameters[0].dtype if parameters else torch.float32
+        self.buffer = torch.zeros(sum(sizes) + figures, dtype=dtype, device=device)
+        *pieces, self.figures = self.buffer.split([*sizes, figures])
+        for parameter, piece in zip(parameters, pieces, strict=True):
+            parameter.grad = piece.as_strided(parameter.shape, parameter.stride())
+
+
+class DataParallel(Engine):
+    """Plain PyTorch with one all-reduce a step. It sets no hooks, so inner gradients cannot disturb it."""
+
+    def __init__(self, update: Update, world: World) -> None:
+        super().__init__(update, world)
+        parameters = parameters_of(update.optimizer) + parameters_of(update.head)
+        self.message = GradientMessage(parameters, update.figures, world.device)
+
+    def step(self, parts: Iterable[Part]) -> Tensor:
+        self.message.buffer.zero_()
+        for part in parts:
+            with self.world.autocast():
+                figures = part()
+            figures[0].backward()
+            self.message.figures.add_(figures.detach())
+        self.world.sum(self.message.buffer)
+        for optimizer in (self.update.optimizer, self.update.head):
+            if optimizer:
+                optimizer.step()
+        return self.message.figures.clone()
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        state = self.update.optimizer.state if self.update.optimizer else {}
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self.named.items()
+            for key, value in state.get(parameter, {}).items()
+        }
+
+    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
+        if not self.update.optimizer:
+            return
+        order = {name: index for index, name in enumerate(self.named)}
+        nested: dict[int, dict[str, Tensor]] = {}
+        for label, value in state.items():
+            name, key = label.rsplit("/", 1)
+            if key != "step":  # fused optimizers need their state laid out like its parameter
+                value = torch.empty_like(self.named[name]).copy_(value)
+            nested.setdefault(order[name], {})[key] = value
+        self.update.optimizer.load_state_dict(self.update.optimizer.state_dict() | {"state": nested})
+
+
+def build_engine(update: Update, world: World, settings: Settings) -> Engine:
+    return DataParallel(update, world)

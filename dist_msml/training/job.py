@@ -1,0 +1,73 @@
+"""What the phases of a training run share: its settings, data, ranks, progress and records."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dist_msml.data.dataset import Dataset
+from dist_msml.errors import UserError
+from dist_msml.run_folder import RunFolder
+from dist_msml.settings import Settings
+from dist_msml.training.checkpoint import Checkpoint, Progress
+from dist_msml.training.engine import Engine
+from dist_msml.training.metrics import MetricsFile
+from dist_msml.training.stop import StopRequest
+from dist_msml.training.tracker import Tracker
+from dist_msml.training.world import World
+
+ADVICE = {
+    "pretrain": "a lower pretrain.lr, some pretrain.warmup, or precision=fp32",
+    "train": "a lower method.step_size or train.lr, method.feature_length=10, method.retract=true, "
+    "or precision=fp32",
+}
+
+
+@dataclass
+class Job:
+    settings: Settings
+    world: World
+    dataset: Dataset
+    folder: RunFolder
+    state: Checkpoint
+    stop: StopRequest
+    #: Only rank 0 has these two.
+    metrics: MetricsFile | None = None
+    tracker: Tracker | None = None
+
+    @property
+    def progress(self) -> Progress:
+        return self.state.progress
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self.metrics and self.tracker:
+            self.metrics.append(row)
+            self.tracker.log(row)
+
+    def save(self, model: nn.Module, engine: Engine | None = None) -> None:
+        """Replace the checkpoint, unless that would replace good weights with broken ones."""
+        weights = model.state_dict()
+        optimizer = engine.optimizer_state() if engine else {}
+        if not torch.stack(
+            [value.isfinite().all() for value in (*weights.values(), *optimizer.values())]
+        ).all():
+            raise self.diverged("weights are")
+
+        def write() -> None:
+            assert self.metrics
+            self.progress.metrics_bytes = self.metrics.sync()
+            Checkpoint(self.progress, weights, optimizer, self.state.best).save(self.folder.checkpoint)
+
+        self.world.from_leader(write)
+
+    def diverged(self, subject: str) -> UserError:
+        kept = (
+            f" The last good checkpoint is {self.folder.checkpoint}."
+            if self.folder.checkpoint.exists()
+            else ""
+        )
+        return UserError(
+            f"the {subject} not finite by {self.progress.phase} step {self.progress.step}.{kept} "
+            f"In a new run.dir, try {ADVICE[self.progress.phase]}."
+        )

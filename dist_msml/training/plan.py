@@ -1,0 +1,158 @@
+"""Works out what a run will do, and checks that it can, before anything is written."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from dist_msml.checks import check_episodes, check_present, check_unseen, seen_classes
+from dist_msml.config import fingerprint, replace
+from dist_msml.data.dataset import Dataset, open_dataset
+from dist_msml.errors import UserError
+from dist_msml.methods import Method, build_method
+from dist_msml.models import preprocessing
+from dist_msml.run_folder import RunFolder
+from dist_msml.settings import Settings
+from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
+from dist_msml.training.tensor_file import load_tensors
+from dist_msml.training.world import World
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    dataset: Dataset
+    method: Method
+
+    @property
+    def training_splits(self) -> list[str]:
+        return self.settings.data.train_on.split("+")
+
+    @property
+    def classes(self) -> list[str]:
+        """The hashes of the training classes."""
+        return [entry.hash for split in self.training_splits for entry in self.dataset.classes(split)]
+
+    @property
+    def pretrains(self) -> bool:
+        return self.settings.pretrain.epochs > 0 and not self.settings.pretrain.reuse
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether frozen statistics would otherwise be the zeros and ones of an untrained backbone."""
+        backbone = self.method.backbone
+        untrained = not (self.pretrains or self.settings.pretrain.reuse or backbone.outside_data)
+        return untrained and backbone.has_statistics and backbone.norm == "frozen"
+
+    @property
+    def transfer_split(self) -> str | None:
+        if not (self.pretrains and self.settings.pretrain.transfer_check):
+            return None
+        if "val" in self.training_splits:
+            return "test"  # as in the paper; nothing is chosen by it
+        return "val" if "val" in self.dataset.splits else None
+
+    def validates(self, provenance: Provenance) -> bool:
+        """Whether there are unseen validation classes to choose a checkpoint on. If not, the last is taken."""
+        if "val" in self.training_splits or "val" not in self.dataset.splits:
+            return False
+        return not seen_classes(self.dataset, "val", provenance)
+
+    def describe(self, world: World) -> str:
+        settings, shape = self.settings, self.settings.train_episode
+        sizes = ", ".join(f"{len(self.dataset.classes(split))} {split}" for split in self.dataset.splits)
+        kind = " (synthetic: generated glyphs, not real handwriting)" if self.dataset.synthetic else ""
+        lines = [
+            f"Run: {settings.run.dir}",
+            f"Data: {self.dataset.name}{kind}; {sizes} classes",
+            f"Model: {settings.model.backbone}; {self.method.describe(world.device, shape.ways, shape.ways * shape.shots)}",
+            f"Ranks: {world.size} on {world.device.type}, {'bf16' if world.bf16 else 'fp32'}, engine {settings.engine}",
+        ]
+        if (idle := world.size - settings.train.tasks_per_step) > 0:
+            lines.append(
+                f"{idle} of {world.size} ranks will be idle in meta-training: raise train.tasks_per_step."
+            )
+        return "\n".join(lines)
+
+
+def open_data(settings: Settings) -> Dataset:
+    if not settings.data.path:
+        raise UserError("set data.path to a folder that `dist-msml prepare` made")
+    return open_dataset(settings.data.path)
+
+
+def make_plan(settings: Settings, world: World) -> Plan:
+    dataset = open_data(settings)
+    settings = replace(settings, preprocessing(settings))
+    if not settings.run.dir:
+        # Named by what it computes: the same command finds it again, and another command does not.
+        name = f"{settings.name}-{os.environ.get('WANDB_RUN_ID') or fingerprint(settings, dataset.data_hash)}"
+        settings = replace(settings, {"run.dir": str(Path("runs") / name)})
+    _check_data(settings, dataset, world)
+    plan = Plan(settings, dataset, build_method(settings))
+    _check_method(plan, world)
+    return plan
+
+
+def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
+    """The folder's checkpoint, or the state before a run's first step."""
+    dataset = plan.dataset
+    if folder.checkpoint.exists():
+        checkpoint = Checkpoint.load(folder.checkpoint)
+        if checkpoint.progress.data_hash != dataset.data_hash:
+            raise UserError(
+                f"{folder.path} holds a run on other data: data.path had the hash "
+                f"{checkpoint.progress.data_hash[:12]} there, and has {dataset.data_hash[:12]} here. "
+                "Choose another run.dir."
+            )
+        return checkpoint
+    weights: dict[str, Tensor] = {}
+    provenance = Provenance(plan.classes if plan.pretrains else [], plan.method.backbone.outside_data)
+    if plan.settings.pretrain.reuse:
+        weights, provenance = _reused_backbone(plan, RunFolder(plan.settings.pretrain.reuse))
+        check_unseen(dataset, plan.settings.eval.split, provenance)
+    return Checkpoint(Progress(dataset.data_hash, provenance), weights)
+
+
+def _reused_backbone(plan: Plan, source: RunFolder) -> tuple[dict[str, Tensor], Provenance]:
+    if not source.pretrained.is_file():
+        raise UserError(f"pretrain.reuse: there is no {source.pretrained}; name a run that has pretrained")
+    weights, facts = load_tensors(source.pretrained)
+    ours = plan.method.backbone.state_dict(prefix="backbone.")
+    if {name: value.shape for name, value in weights.items()} != {name: v.shape for name, v in ours.items()}:
+        raise UserError(
+            f"pretrain.reuse: the backbone in {source.path} is not this {plan.settings.model.backbone}"
+        )
+    elsewhere = None if facts["data_hash"] == plan.dataset.data_hash else f"pretrained in {source.path}"
+    return weights, Provenance(facts["classes"], facts["outside_data"] or elsewhere)
+
+
+def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
+    training = settings.data.train_on.split("+")
+    check_present(dataset, training)
+    if settings.train.steps:
+        check_episodes(dataset, training, settings.train_episode)
+        if "val" in dataset.splits and "val" not in training:
+            check_episodes(dataset, ["val"], settings.episode)
+    check_episodes(dataset, [settings.eval.split], settings.episode)
+    dataset.verify(dataset.splits)
+    pretrain = settings.pretrain
+    batch = min(pretrain.batch, sum(entry.count for split in training for entry in dataset.classes(split)))
+    if pretrain.epochs and not pretrain.reuse and batch // pretrain.parts < max(2, world.size):
+        raise UserError(
+            f"a pretraining batch of {batch} images in {pretrain.parts} part(s) is too small for "
+            f"{world.size} rank(s): raise pretrain.batch, or lower pretrain.parts"
+        )
+
+
+def _check_method(plan: Plan, world: World) -> None:
+    settings, method = plan.settings, plan.method
+    for shape in (settings.train_episode, settings.episode):
+        method.describe(world.device, shape.ways, shape.ways * shape.shots)
+    if method.fixed_ways not in (None, settings.train_episode.ways):
+        raise UserError(
+            "a learned head has one number of ways: unset train.ways, or set method.head_start=class_means"
+        )
+    if settings.train.steps and not any(parameter.requires_grad for parameter in method.parameters()):
+        raise UserError("nothing would be trained: set train.steps=0, or train.backbone=subset")

@@ -1,0 +1,183 @@
+"""A whole run: pretrain, meta-train, choose a checkpoint, test it once. Any part may be a resume."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from dist_msml.data.pool import Pool
+from dist_msml.evaluation.results import headline, summarise
+from dist_msml.evaluation.scoring import Scorer, ci95
+from dist_msml.evaluation.transfer import transfer_accuracy
+from dist_msml.memory import scoring_budget, training_budget
+from dist_msml.methods import Method
+from dist_msml.run_folder import RunFolder, read_json, write_json
+from dist_msml.settings import Settings
+from dist_msml.training.job import Job
+from dist_msml.training.loop import Loop
+from dist_msml.training.meta_training import MetaTraining
+from dist_msml.training.metrics import MetricsFile
+from dist_msml.training.plan import Plan, make_plan, starting_point
+from dist_msml.training.pretraining import Pretraining, calibrate
+from dist_msml.training.stop import StopRequest
+from dist_msml.training.tensor_file import save_tensors
+from dist_msml.training.tracker import Tracker
+from dist_msml.training.world import World, join_world
+
+
+def train(settings: Settings) -> dict[str, Any]:
+    """Run, or resume, what the settings describe, and return what results.json holds."""
+    with join_world(settings) as world, ExitStack() as stack:
+        plan = make_plan(settings, world)
+        assert plan.settings.run.dir
+        folder = RunFolder(plan.settings.run.dir)
+        world.from_leader(lambda: stack.enter_context(folder.claimed(plan.settings)))
+        job = Job(
+            plan.settings,
+            world,
+            plan.dataset,
+            folder,
+            world.from_leader(lambda: starting_point(plan, folder)),
+            StopRequest(world),
+        )
+        results = world.from_leader(lambda: read_json(folder.results) if folder.results.exists() else None)
+        if results:
+            world.say(f"The run in {folder.path} has finished already.")
+        else:
+            world.from_leader(lambda: _open_records(job))
+            try:
+                with job.stop.listening():
+                    results = _Run(job, plan).finish()
+            finally:
+                if job.tracker:
+                    job.tracker.finish(results)
+        world.say(f"{headline(results)}\nResults: {folder.results}")
+        return results
+
+
+def _open_records(job: Job) -> None:
+    job.folder.write_config(job.settings)
+    job.metrics = MetricsFile(job.folder.metrics, job.progress.metrics_bytes)
+    job.tracker = Tracker(job.settings, job.folder)
+
+
+class _Run:
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job, self.plan, self.progress = job, plan, job.progress
+        self.settings: Settings = job.settings
+        self.world: World = job.world
+        self.method: Method = plan.method.to(job.world.device)
+
+    def finish(self) -> dict[str, Any]:
+        progress = self.progress
+        self.world.say(self.plan.describe(self.world))
+        if progress.step or progress.phase == "train":
+            self.world.say(f"Resuming from {progress.phase} step {progress.step}.")
+        if progress.phase == "pretrain":
+            self._pretrain()
+        else:
+            self._load(self.method)
+        self._meta_train()
+        vars(self).pop("pool", None)  # the test does not need the training images
+        return self._test()
+
+    @cached_property
+    def pool(self) -> Pool:
+        budget = training_budget(self.settings)
+        return Pool(
+            self.job.dataset, self.plan.training_splits, self.settings.data, budget, self.world.device
+        )
+
+    def _load(self, model: nn.Module) -> None:
+        """Take the weights that the job starts from. A fresh one has only those of the backbone."""
+        model.load_state_dict(model.state_dict() | self.job.state.weights)
+        self.job.state.weights = {}
+
+    def _pretrain(self) -> None:
+        job, backbone = self.job, self.method.backbone
+        if self.plan.pretrains:
+            phase = Pretraining(backbone, self.pool, self.settings, self.world)
+            self._load(phase.update.model)
+            Loop(job, phase).run()
+            phase.update.model.zero_grad()
+            self._check_transfer()
+            weights, facts = backbone.state_dict(prefix="backbone."), asdict(self.progress.provenance)
+            facts |= {"data_hash": job.dataset.data_hash}
+            self.world.from_leader(lambda: save_tensors(job.folder.pretrained, weights, facts))
+        else:
+            self._load(self.method)
+            if self.plan.calibrates:
+                calibrate(backbone, self.pool, self.settings, self.world)
+        self.progress.phase, self.progress.step, self.progress.totals = "train", 0, []
+        if self.settings.train.steps:
+            self.progress.provenance.classes = sorted({*self.progress.provenance.classes, *self.plan.classes})
+        job.save(self.method)
+
+    def _check_transfer(self) -> None:
+        if not (split := self.plan.transfer_split):
+            return
+        settings, job = self.settings, self.job
+        pool = Pool(job.dataset, [split], settings.data, scoring_budget(settings), self.world.device)
+        accuracy = transfer_accuracy(self.method.backbone, pool, settings, job.stop)
+        self.progress.transfer_accuracy = accuracy
+        self.world.say(f"Transfer check: a linear layer gets {accuracy:.1f}% on unseen {split} classes.")
+
+    def _meta_train(self) -> None:
+        job, settings = self.job, self.settings
+        scorer = None
+        if self.plan.validates(self.progress.provenance) and settings.train.steps:
+            scorer = Scorer(
+                job.dataset, "val", settings.eval.val_episodes, settings, self.world, job.stop.check
+            )
+        if settings.train.steps:
+            validate = (lambda: self._validate(scorer)) if scorer else (lambda: None)
+            Loop(
+                job, MetaTraining(self.method, self.pool, settings, self.world, validate, job.stop.check)
+            ).run()
+
+    def _validate(self, scorer: Scorer) -> None:
+        progress, step = self.progress, self.progress.step
+        due = step % self.settings.eval.val_every == 0 or step == self.settings.train.steps
+        if not due or progress.validated_step == step:
+            return
+        scores = scorer.score(self.method)
+        accuracy = float(scores.final.mean())
+        row = {
+            "phase": "val",
+            "step": step,
+            "loss": scores.loss,
+            "accuracy": accuracy,
+            "ci95": ci95(scores.final),
+        }
+        if scores.cosine is not None:
+            row["cosine_accuracy"] = float(scores.cosine.mean())
+        self.job.log(row | {"accuracy_by_step": scores.curve()})
+        self.world.say(f"Validation at step {step}: {accuracy:.2f}%")
+        progress.validated_step = step
+        if progress.best_accuracy is None or accuracy >= progress.best_accuracy:
+            progress.best_step, progress.best_accuracy = step, accuracy
+            trained = ((name, p) for name, p in self.method.named_parameters() if p.requires_grad)
+            self.job.state.best = {name: p.detach().to("cpu", copy=True) for name, p in trained}
+
+    def _test(self) -> dict[str, Any]:
+        job, settings, progress = self.job, self.settings, self.progress
+        self.method.load_state_dict(self.method.state_dict() | job.state.best)
+        scorer = Scorer(
+            job.dataset, settings.eval.split, settings.eval.episodes, settings, self.world, job.stop.check
+        )
+        scores = scorer.score(self.method)
+        results = summarise(scores, self.method, job.dataset, settings, progress.provenance) | {
+            "step": progress.step if progress.best_step is None else progress.best_step,
+            "val_accuracy": progress.best_accuracy,
+            "transfer_accuracy": progress.transfer_accuracy,
+        }
+
+        def write() -> None:
+            save_tensors(job.folder.model, self.method.state_dict(), asdict(progress.provenance))
+            write_json(job.folder.episodes, {"accuracy": scores.final.round(4).tolist()})
+            write_json(job.folder.results, results, indent=2)
+
+        self.world.from_leader(write)
+        return results

@@ -1,0 +1,129 @@
+"""The processes of a job: who this one is, its device, and how they talk."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from dist_msml.errors import UserError, say
+from dist_msml.settings import Settings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    bf16: bool = False
+    rank: int = 0
+    size: int = 1
+    ranks_per_device: int = 1
+    #: Carries flags and Python objects on the host, so that they never wait for a GPU.
+    control: Any = None
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: range) -> range:
+        """This rank's part of `items`. Shares differ by one at most, and rank 0 has a largest."""
+        each, extra = divmod(len(items), self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return items[start : start + each + (self.rank < extra)]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self.control)
+        return bool(count)
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 alone. Every rank gets its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.leader:
+            try:
+                outcome[0] = work()
+            except (UserError, OSError) as error:
+                outcome[1] = str(error)
+        dist.broadcast_object_list(outcome, group=self.control)
+        if outcome[1] is not None:
+            raise UserError(outcome[1])
+        return outcome[0]  # type: ignore[no-any-return]
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self.bf16)
+
+    def say(self, message: str) -> None:
+        if self.leader:
+            say(message)
+
+    def progress(self, name: str, total: int, unit: str, done: int = 0, quiet: bool = False) -> tqdm:
+        """A bar with the time left, on rank 0. A `quiet` one shows only if the work turns out slow."""
+        # A log file gets a line now and then, where a terminal gets a live bar.
+        pause = 0.1 if os.isatty(2) else 30
+        return tqdm(
+            desc=name,
+            total=total,
+            initial=done,
+            unit=unit,
+            disable=not self.leader,
+            mininterval=pause,
+            maxinterval=2 * pause,
+            dynamic_ncols=True,
+            delay=2 if quiet else 0,
+            leave=not quiet,
+        )
+
+
+def single_process(settings: Settings, local_rank: int = 0) -> World:
+    """A world of this process alone, on the device and in the precision that the settings ask for."""
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("device=cuda, but PyTorch finds no GPU")
+    if settings.device == "cpu" or not torch.cuda.is_available():
+        device = torch.device("cpu")
+        native = torch.cpu._is_avx512_bf16_supported()
+    else:
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = native if settings.precision == "auto" else settings.precision == "bf16"
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = settings.precision != "fp32"
+    return World(device, bf16)
+
+
+@contextmanager
+def join_world(settings: Settings) -> Iterator[World]:
+    """Join the ranks that a launcher started, if one did."""
+    alone = single_process(settings, int(os.environ.get("LOCAL_RANK", 0)))
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield alone
+        return
+    on_gpu = alone.device.type == "cuda"
+    local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+    sharing = -(-local // torch.cuda.device_count()) if on_gpu else local
+    if on_gpu and sharing == 1:
+        dist.init_process_group("nccl", device_id=alone.device)
+        control = dist.new_group(backend="gloo")
+    else:  # NCCL refuses two ranks on one GPU
+        dist.init_process_group("gloo")
+        control = dist.group.WORLD
+    yield World(alone.device, alone.bf16, dist.get_rank(), dist.get_world_size(), sharing, control)
+    dist.barrier(group=control)
+    dist.destroy_process_group()
