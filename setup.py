@@ -34,6 +34,7 @@ setup(
         "triton>=3.6; platform_system == 'Linux'",
         "wandb>=0.32",
         "webdataset>=1.0",
+        "xxhash",
     ],
     extras_require={
         "dev": [

@@ -1,0 +1,109 @@
+"""A prepared data set, as training and evaluation see it."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dist_msml.data.blobs import some
+from dist_msml.data.decoded import DecodedSplit, Decoding, decode_split
+from dist_msml.data.manifest import MANIFEST, SPLITS, ImageClass, Manifest, Split, parse_manifest
+from dist_msml.data.shards import ShardStore, is_url
+from dist_msml.data.workers import progress
+from dist_msml.errors import UserError
+
+__all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
+
+VERIFY_THREADS = 4
+
+
+class Dataset:
+    def __init__(self, store: ShardStore, manifest: Manifest) -> None:
+        self.name = manifest.name
+        self.synthetic = manifest.synthetic
+        self.data_hash = manifest.data_hash
+        self.shorter_side = manifest.shorter_side
+        """Larger images were shrunk to this. `load_image` takes it, to treat new images alike."""
+        self.splits = [split for split in SPLITS if split in manifest.splits]
+        self._store = store
+        self._manifest = manifest
+
+    def classes(self, split: str) -> list[ImageClass]:
+        """The classes of `split`, in the order of their rows. Each rotation is a class of its own."""
+        stored = self._split(split).classes
+        if self._manifest.rotations == 1:
+            return list(stored)
+        return [_rotated(c, degrees) for c in stored for degrees in (0, 90, 180, 270)]
+
+    def verify(self, splits: Iterable[str]) -> None:
+        """Name any shard of `splits` that is missing, cut or altered. Shards on a server are fetched."""
+        shards = [shard for split in splits for shard in self._split(split).shards]
+        problems = []
+        threads = ThreadPoolExecutor(VERIFY_THREADS)
+        try:
+            with progress("checking shards", sum(shard.bytes for shard in shards), "B") as bar:
+                checks = [threads.submit(self._store.verified, shard) for shard in shards]
+                for shard, check in zip(shards, checks, strict=True):
+                    try:
+                        check.result()
+                    except UserError as error:
+                        if is_url(self._store.location):
+                            raise  # Do not sit through the retries of every other shard.
+                        problems.append(str(error))
+                    bar.update(shard.bytes)
+        finally:
+            threads.shutdown(cancel_futures=True)
+        if problems:
+            raise UserError(some(problems, 10, "\n") + "\nCopy the data set again, or prepare it again.")
+
+    def decoded(
+        self, split: str, *, size: int, channels: int, interpolation: str = "bilinear"
+    ) -> DecodedSplit:
+        """The centre squares of the images of `split`, decoded into the cache if they are not there yet."""
+        decoding = Decoding(size, channels, interpolation)
+        decode_split(self._store, split, self._split(split), decoding)
+        return DecodedSplit(self._split(split), self._manifest.rotations, decoding)
+
+    def _split(self, split: str) -> Split:
+        if split not in self.splits:
+            raise UserError(f"{self._store.location} has no {split} split, only {' and '.join(self.splits)}")
+        return self._manifest.splits[split]
+
+
+def open_dataset(location: str | os.PathLike[str]) -> Dataset:
+    """Open a prepared folder, the http(s) address of one, or "synthetic". Only the manifest is read."""
+    location = os.fspath(location)
+    if location == "synthetic":
+        from dist_msml.data.synthetic import synthetic_folder
+
+        location = str(synthetic_folder())
+    if is_url(location):
+        location = location.replace(f"/{MANIFEST}", "")
+    else:
+        location = str(_prepared_folder(Path(location).expanduser()))
+    store = ShardStore(location)
+    return Dataset(store, parse_manifest(store.read_manifest(), f"{location.partition('?')[0]}/{MANIFEST}"))
+
+
+def _prepared_folder(path: Path) -> Path:
+    folder = path.parent if path.name == MANIFEST else path
+    if (folder / MANIFEST).is_file():
+        return folder.absolute()
+    quoted = shlex.quote(str(folder))
+    if folder.exists():
+        raise UserError(
+            f"{folder} is not a prepared data set: it has no {MANIFEST}. Prepare it with\n"
+            f"  python -m dist_msml.prepare {quoted} --out DIR\nand use DIR instead."
+        )
+    source = folder.name if folder.name in ("omniglot", "mini-imagenet") else "SOURCE"
+    raise UserError(
+        f"there is no data set at {folder}. Prepare one with\n"
+        f"  python -m dist_msml.prepare {source} --out {quoted}"
+    )
+
+
+def _rotated(stored: ImageClass, degrees: int) -> ImageClass:
+    turned = hashlib.sha256(f"{stored.hash} {degrees}".encode()).hexdigest() if degrees else stored.hash
+    return ImageClass(name=f"{stored.name}/rot{degrees:03d}", count=stored.count, hash=turned)

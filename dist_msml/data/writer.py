@@ -1,0 +1,204 @@
+"""Writing a data set: WebDataset shards in a canonical order, and then the manifest that makes them count."""
+
+import hashlib
+import io
+import os
+import shutil
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from dist_msml.data.blobs import SourceClass, Spool
+from dist_msml.data.images import SHORTER_SIDE
+from dist_msml.data.inventory import StoredClass, StoredImage, take_inventory
+from dist_msml.data.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    SPLITS,
+    Manifest,
+    Shard,
+    Split,
+    check_disjoint,
+    hash_content,
+    parse_manifest,
+)
+from dist_msml.data.workers import parallel_map, progress
+from dist_msml.errors import UserError
+from dist_msml.files import write_text
+
+SHARD_IMAGES = 1000
+
+
+class _ShardJob(NamedTuple):
+    path: Path
+    split: str
+    first_row: int
+    samples: list[tuple[int, StoredImage]]
+
+
+@contextmanager
+def staging(out: Path) -> Iterator[Spool]:
+    """Scratch space inside `out`, for one writer at a time. A failure leaves `out` as it was found."""
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    scratch = out / ".preparing"
+    scratch.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(scratch / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"another process is preparing {out}") from None
+    try:
+        with closing(Spool(scratch)) as spool:
+            yield spool
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        lock.release()
+        for folder in (scratch, *made):
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def existing_manifest(out: Path, overwrite: bool) -> Manifest | None:
+    """The manifest of the data set in `out`, if there is one."""
+    path = out / MANIFEST
+    try:
+        return parse_manifest(path.read_bytes(), str(path)) if path.exists() else None
+    except UserError as error:
+        if overwrite:
+            return None
+        raise UserError(f"{error}\nChoose another --out, or replace that file with --overwrite.") from None
+
+
+def write_dataset(
+    out: Path,
+    classes: list[StoredClass],
+    scratch: Path,
+    *,
+    name: str,
+    rotations: int = 1,
+    synthetic: bool = False,
+    shorter_side: int = SHORTER_SIDE,
+    shard_images: int = SHARD_IMAGES,
+    overwrite: bool = False,
+) -> Manifest:
+    """Write `classes`, each with its split, into `out`, by way of the `staging` folder `scratch`."""
+    # Order comes from content alone, so that neither names nor layout can change an episode.
+    ordered = sorted(((c.describe(), c) for c in classes), key=lambda pair: (pair[0].hash, pair[0].name))
+    present = [split for split in SPLITS if any(c.split == split for c in classes)]
+    described = {split: [d for d, c in ordered if c.split == split] for split in present}
+    check_disjoint(described)
+    data_hash = hash_content(described, rotations)
+    old = existing_manifest(out, overwrite)
+    if old and old.data_hash != data_hash and not overwrite:
+        raise UserError(
+            f"{out} holds another data set ({old.name}). Choose another --out, or replace it with --overwrite."
+        )
+    members = {split: [c for _, c in ordered if c.split == split] for split in present}
+    shards = _write_shards(members, scratch, shard_images)
+    manifest = Manifest.model_validate(
+        {
+            "format_version": FORMAT_VERSION,
+            "name": name,
+            "synthetic": synthetic,
+            "rotations": rotations,
+            "shorter_side": shorter_side,
+            "data_hash": data_hash,
+            "splits": {split: Split(classes=described[split], shards=shards[split]) for split in present},
+        }
+    )
+    _publish(manifest, old, scratch, out)
+    return manifest
+
+
+def write_arrays(
+    out: str | Path,
+    splits: Mapping[str, Mapping[str, Iterable[np.ndarray]]],
+    *,
+    name: str = "arrays",
+    rotations: int = 1,
+    synthetic: bool = False,
+    shard_images: int = SHARD_IMAGES,
+    overwrite: bool = False,
+) -> Manifest:
+    """Write {split: {class: images}}, where an image is uint8 [height, width] or [height, width, 1 or 3]."""
+    if unknown := set(splits) - set(SPLITS):
+        raise UserError(f"the splits are {', '.join(SPLITS)}, not {', '.join(sorted(unknown))}")
+    with staging(Path(out)) as spool:
+        classes = [
+            SourceClass(label, split, [spool.add_pixels(f"{label}[{i}]", x) for i, x in enumerate(images)])
+            for split, members in splits.items()
+            for label, images in members.items()
+        ]
+        return write_dataset(
+            Path(out),
+            take_inventory(classes, spool, SHORTER_SIDE).classes,
+            spool.folder,
+            name=name,
+            rotations=rotations,
+            synthetic=synthetic,
+            shard_images=shard_images,
+            overwrite=overwrite,
+        )
+
+
+def _write_shards(
+    members: dict[str, list[StoredClass]], scratch: Path, shard_images: int
+) -> dict[str, list[Shard]]:
+    jobs, first_label = [], 0
+    for split, classes in members.items():
+        # Labels run on from split to split, so that no other reader takes two classes for one.
+        samples = [(label, image) for label, c in enumerate(classes, first_label) for image in c.images]
+        first_label += len(classes)
+        for row in range(0, len(samples), shard_images):
+            jobs.append(
+                _ShardJob(scratch / f"{split}-{row}.tar", split, row, samples[row : row + shard_images])
+            )
+    written = []
+    with progress("writing shards", sum(len(job.samples) for job in jobs)) as bar:
+        for shard in parallel_map(_write_shard, jobs):
+            written.append(shard)
+            bar.update(shard.count)
+    # Names carry a hash of all the bytes, so that a new set never writes over the shards of an old one.
+    tag = hashlib.sha256("".join(shard.sha256 for shard in written).encode()).hexdigest()[:8]
+    shards: dict[str, list[Shard]] = {split: [] for split in members}
+    for job, shard in zip(jobs, written, strict=True):
+        file = f"{job.split}-{tag}-{len(shards[job.split]):06d}.tar"
+        job.path.replace(scratch / file)
+        shards[job.split].append(shard.model_copy(update={"file": file}))
+    return shards
+
+
+def _write_shard(job: _ShardJob) -> Shard:
+    with job.path.open("w+b", buffering=2**20) as file:
+        with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+            for row, (label, image) in enumerate(job.samples, job.first_row):
+                for extension, content in ((image.extension, image.blob.read()), ("cls", b"%d" % label)):
+                    member = tarfile.TarInfo(f"{job.split}_{row:09d}.{extension}")  # No owner, and time 0.
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+        size = file.tell()
+        file.seek(0)
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        os.fsync(file.fileno())
+    return Shard(file=job.path.name, count=len(job.samples), bytes=size, sha256=sha256)
+
+
+def _publish(manifest: Manifest, old: Manifest | None, scratch: Path, out: Path) -> None:
+    """The old set stays whole until the new manifest replaces its own, in one step."""
+    files = {shard.file for shard in manifest.shards}
+    old_files = {shard.file for shard in old.shards} if old else set()
+    try:
+        for file in files:
+            (scratch / file).replace(out / file)
+        write_text(out / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+    except OSError:
+        for file in files - old_files:
+            (out / file).unlink(missing_ok=True)
+        raise
+    for file in old_files - files:
+        (out / file).unlink(missing_ok=True)
