@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from dist_msml.allocator import keep_freed_memory
 from dist_msml.errors import reported_errors
 from dist_msml.run_folder import RunFolder
 
@@ -24,6 +25,7 @@ def main(argv: list[str] | None = None) -> None:
         from dist_msml.trained import load_trained, score_again
         from dist_msml.training.world import join_world
 
+        keep_freed_memory()
         with join_world(settings) as world:
             results = score_again(load_trained(arguments.run, overrides), world)
             if world.leader:

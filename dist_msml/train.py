@@ -2,6 +2,7 @@
 
 import argparse
 
+from dist_msml.allocator import keep_freed_memory
 from dist_msml.config import load_settings, recipe_names
 from dist_msml.errors import reported_errors
 
@@ -21,6 +22,7 @@ def main(argv: list[str] | None = None) -> None:
         settings = load_settings(arguments.config, overrides)
         from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
 
+        keep_freed_memory()
         train(settings)
 
 

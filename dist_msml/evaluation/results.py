@@ -46,7 +46,8 @@ def headline(results: dict[str, Any]) -> str:
         notes.append("synthetic data")
     if results["outside_data"]:
         notes.append(f"backbone trained on outside data: {results['outside_data']}")
+    score = f"{results['accuracy']:.2f}% +- {results['ci95']:.2f}"
     return (
-        f"{results['ways']}-way {results['shots']}-shot accuracy: {results['accuracy']:.2f}% "
-        f"+- {results['ci95']:.2f} over {results['episodes']} {results['split']} episodes ({'; '.join(notes)})"
+        f"{results['ways']}-way {results['shots']}-shot accuracy: {score} "
+        f"over {results['episodes']} {results['split']} episodes ({'; '.join(notes)})"
     )

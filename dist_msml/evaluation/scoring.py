@@ -1,4 +1,4 @@
-"""Runs a method on fixed episodes. It changes no weight or buffer, and draws no random number of the run's."""
+"""Runs a method on fixed episodes. It changes no weight or buffer, and draws no random number."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -72,10 +72,12 @@ class Scorer:
         steps = sorted({*method.stages, *(step for step in CURVE_STEPS if step < max(method.stages))})
         # A row for each step, then the cosine baseline, then the loss.
         table = torch.zeros(len(steps) + 2, self.count, device=self.world.device)
-        embed_once = isinstance(method, FeatureMethod) and method.backbone.task_independent
-        run = self._from_features if embed_once else self._from_images
+        if isinstance(method, FeatureMethod) and method.backbone.task_independent:
+            batches = self._from_features(method, steps)
+        else:
+            batches = self._from_images(method, steps)
         with self.world.progress(self.split, self.count, "episode", quiet=True) as bar:
-            for chunk, logits in run(method, steps):  # type: ignore[arg-type]
+            for chunk, logits in batches:
                 columns = slice(chunk.start, chunk.stop)
                 table[: len(logits), columns] = (logits.argmax(-1) == self.query_labels).sum(-1)
                 labels = self.query_labels.expand(len(chunk), -1)
@@ -84,14 +86,14 @@ class Scorer:
                 ).mean(1)
                 bar.update(min(len(chunk) * self.world.size, self.count - bar.n))
         *correct, cosine, losses = self.world.sum(table).double().cpu().numpy()
-        if not np.isfinite(losses).all():
+        if broken := np.count_nonzero(~np.isfinite(losses)):
             raise UserError(
-                f"the loss is not finite on {(~np.isfinite(losses)).sum()} of {self.count} {self.split} episodes. "
+                f"the loss is not finite on {broken} of {self.count} {self.split} episodes. "
                 "Try a lower method.step_size or train.lr, method.feature_length=10, or method.retract=true."
             )
         percent = 100 / len(self.query_labels)
         by_step = {step: row * percent for step, row in zip(steps, correct, strict=True)}
-        return Scores(by_step, float(losses.mean()), cosine * percent if embed_once else None)
+        return Scores(by_step, float(losses.mean()), cosine * percent if self.bank else None)
 
     def _chunks(self, size: int) -> list[range]:
         """This rank's chunks, padded with empty ones so that all ranks check for a stop equally often."""

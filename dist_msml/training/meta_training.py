@@ -116,7 +116,7 @@ class MetaTraining(Phase):
             )
 
     def _figures(self, logits: Tensor) -> Tensor:
-        """logits [stages, tasks, q, n] -> this part's share of the loss, the accuracy and each stage's loss"""
+        """logits [stages, tasks, q, n] -> this part's share of the loss, accuracy and stage losses"""
         labels = self.query_labels.expand(logits.shape[:-1])
         losses = F.cross_entropy(logits.movedim(-1, 1).float(), labels, reduction="none").mean(2).sum(1)
         correct = (logits[-1].argmax(-1) == self.query_labels).float().mean(1).sum()

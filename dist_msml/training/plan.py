@@ -54,7 +54,7 @@ class Plan:
         return "val" if "val" in self.dataset.splits else None
 
     def validates(self, provenance: Provenance) -> bool:
-        """Whether there are unseen validation classes to choose a checkpoint on. If not, the last is taken."""
+        """Whether unseen validation classes can choose a checkpoint. If not, the last is taken."""
         if "val" in self.training_splits or "val" not in self.dataset.splits:
             return False
         return not seen_classes(self.dataset, "val", provenance)
@@ -63,11 +63,13 @@ class Plan:
         settings, shape = self.settings, self.settings.train_episode
         sizes = ", ".join(f"{len(self.dataset.classes(split))} {split}" for split in self.dataset.splits)
         kind = " (synthetic: generated glyphs, not real handwriting)" if self.dataset.synthetic else ""
+        method = self.method.describe(world.device, shape.ways, shape.ways * shape.shots)
+        precision = "bf16" if world.bf16 else "fp32"
         lines = [
             f"Run: {settings.run.dir}",
             f"Data: {self.dataset.name}{kind}; {sizes} classes",
-            f"Model: {settings.model.backbone}; {self.method.describe(world.device, shape.ways, shape.ways * shape.shots)}",
-            f"Ranks: {world.size} on {world.device.type}, {'bf16' if world.bf16 else 'fp32'}, engine {settings.engine}",
+            f"Model: {settings.model.backbone}; {method}",
+            f"Ranks: {world.size} on {world.device.type}, {precision}, engine {settings.engine}",
         ]
         if (idle := world.size - settings.train.tasks_per_step) > 0:
             lines.append(

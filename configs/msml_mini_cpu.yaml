@@ -1,0 +1,24 @@
+# MSML on mini-ImageNet for a machine without a GPU: a small WRN at 40 pixels, inductive, training classes only.
+data:
+  path: data/mini-imagenet
+  size: 40
+  resize: 46
+  mean: [0.471, 0.450, 0.404]
+  std: [0.275, 0.267, 0.282]
+model: {backbone: wrn-10-4}
+method: {steps: 20, stages: [5, 10, 20], stage_weights: [0.1, 0.2, 0.7]}
+pretrain:
+  epochs: 20
+  batch: 64
+  warmup: 1
+  augment: {area: 0.4, flip: true, colour: 0.25}
+train:
+  steps: 400
+  tasks_per_step: 4
+  queries: 5
+  backbone: all
+  lr: 1.0e-4
+  method_lr: 1.0e-2
+  augment: {area: 0.7, flip: true}
+  log_every: 50
+eval: {episodes: 2000, val_every: 200, val_episodes: 1000}
