@@ -5,6 +5,7 @@ import torch
 from dist_msml.data.tasks import Tasks
 from dist_msml.errors import UserError
 from dist_msml.methods.base import FeatureMethod, Method
+from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.methods.msml import MSML
 from dist_msml.methods.protonet import ProtoNet
 from dist_msml.models import build_backbone
@@ -13,7 +14,7 @@ from dist_msml.settings import Settings
 
 __all__ = ["FeatureMethod", "Method", "Tasks", "build_method"]
 
-METHODS: dict[str, type[Method]] = {"msml": MSML, "protonet": ProtoNet}
+METHODS: dict[str, type[Method]] = {"msml": MSML, "metasgd": MetaSGD, "protonet": ProtoNet}
 
 
 def build_method(settings: Settings, pretrained: bool = True) -> Method:

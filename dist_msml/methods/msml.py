@@ -3,23 +3,22 @@
 ANIL is this method with Euclidean geometry and one stage. It is inductive unless `model.norm` is `batch`.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_msml.data.tasks import Tasks
 from dist_msml.errors import UserError
-from dist_msml.methods.base import FeatureMethod, class_means, manifold_distance
+from dist_msml.methods.base import FeatureMethod, manifold_distance
+from dist_msml.methods.linear_head import LinearHeadMethod
 from dist_msml.methods.schedule import step_factors
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings
-from msml_kernels import adapt_head, head_backend, polar
+from msml_kernels import adapt_head, head_backend
 
 
-class MSML(FeatureMethod):
+class MSML(LinearHeadMethod, FeatureMethod):
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
         method = self.settings
@@ -27,33 +26,14 @@ class MSML(FeatureMethod):
             raise UserError(
                 "method.prior_weight=1-alpha needs method.name=metasgd; msml takes a number or learned"
             )
-        self.stages = method.weighted_stages()
         # Positive quantities are learned as logarithms.
         sizes = torch.tensor(step_factors(method)) * method.step_size
         self.log_step_sizes = nn.Parameter(sizes.log(), requires_grad=method.learn_step_size)
-        self.prior_weight = nn.Parameter(torch.ones(())) if method.prior_weight == "learned" else None
-        length = method.feature_length
-        self.log_length = nn.Parameter(torch.tensor(math.log(length))) if length else None
-        if method.head_start == "learned":
-            ways = self.fixed_ways = settings.episode.ways
-            if ways > backbone.features:
-                raise UserError(
-                    f"a learned head of {ways} ways needs as many features, not {backbone.features}"
-                )
-            self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(backbone.features, ways)).contiguous())
-            self.bias = nn.Parameter(torch.zeros(ways))
 
     def classify(
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]
     ) -> Tensor:
         return self._adapt(self._scale(support), labels, self._scale(query), ways, stages)
-
-    def head_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        if not self.fixed_ways:
-            return [], []
-        if self.settings.geometry == "stiefel":
-            return [self.weight], [self.bias]
-        return [], [self.weight, self.bias]
 
     def describe(self, device: torch.device, ways: int, support: int) -> str:
         method = self.settings
@@ -77,15 +57,6 @@ class MSML(FeatureMethod):
             "feature_length": float(support.norm(dim=-1).mean()),
         }
         return figures if self.prior_weight is None else figures | {"prior_weight": float(self.prior_weight)}
-
-    def _scale(self, features: Tensor) -> Tensor:
-        return features if self.log_length is None else F.normalize(features, dim=-1) * self.log_length.exp()
-
-    def _start(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
-        """The learned head where it fits; for any other number of ways, the class means made orthonormal."""
-        if ways == self.fixed_ways:
-            return self.weight, self.bias
-        return polar(class_means(support, labels, ways)), support.new_zeros(ways)
 
     def _adapt(
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]

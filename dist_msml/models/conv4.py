@@ -1,9 +1,8 @@
 """The four-block convolutional network of the few-shot literature."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_msml.models.layers import ConvNorm, TaskDropout
+from dist_msml.models.layers import ConvNorm, TaskDropout, TaskLinear
 
 
 class Conv4(nn.Module):
@@ -15,10 +14,10 @@ class Conv4(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(ConvNorm(inputs, width) for inputs in (channels, width, width, width))
         self.dropout = TaskDropout(dropout)
-        self.hidden = nn.Linear(width * (size // 16) ** 2, hidden) if hidden else None
+        self.hidden = TaskLinear(width * (size // 16) ** 2, hidden) if hidden else None
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
-            x = F.max_pool2d(block(x), 2).relu_()  # ReLU commutes with the maximum, and costs less after it
+            x = block.pooled(x).relu_()  # ReLU commutes with the maximum, and costs less after it
         x = self.dropout(x.flatten(1))
         return self.hidden(x).relu_() if self.hidden else x

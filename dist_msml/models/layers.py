@@ -1,4 +1,7 @@
-"""Normalisation and dropout that know which images belong to which task."""
+"""Layers that know which images belong to which task.
+
+Their weights may be replaced by ones with a leading task dimension, as the whole-network inner loop does.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_msml.models.convolution import conv2d
+from dist_msml.models.moments import affine, filtered_moments, moments
 from dist_msml.models.shared_norm import shared_batch_norm
 
 MASKS = 1 << 20  # distinct dropout masks for a layer
@@ -57,24 +62,29 @@ class TaskNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         now = self.scope.current
+        if now.statistics == "task" and now.tasks == 1 and now.reference is None and self.weight.dim() == 1:
+            return F.batch_norm(x, None, None, self.weight, self.bias, training=True, eps=self.eps)
         if now.statistics == "task":
-            return self._by_task(x, now.tasks, now.reference)
+            return affine(x, *self.scale_and_shift(*moments(x, now.tasks, now.reference)))
+        if self.weight.dim() == 2:
+            return affine(x, *self.scale_and_shift(self.running_mean, self.running_var))
         state = (self.running_mean, self.running_var, self.weight, self.bias)
         if now.sum_ranks:
             return shared_batch_norm(x, *state, now.momentum, self.eps, now.sum_ranks)
         return F.batch_norm(x, *state, now.statistics == "batch", now.momentum, self.eps)
 
-    def _by_task(self, x: Tensor, tasks: int, reference: int | None) -> Tensor:
-        if tasks == 1 and reference is None:
-            return F.batch_norm(x, None, None, self.weight, self.bias, training=True, eps=self.eps)
-        last = x.movedim(1, -1)
-        grouped = last.reshape(tasks, len(x) // tasks, -1, x.shape[1]).to(self.weight.dtype)
-        source = grouped[:, :reference]
-        mean = source.mean((1, 2), keepdim=True)
-        variance = (source - mean).square().mean((1, 2), keepdim=True)
+    def scale_and_shift(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer under these statistics, as an affine map. Each is [channels] or [tasks, channels]."""
         scale = self.weight * (variance + self.eps).rsqrt()
-        result = torch.addcmul(self.bias - mean * scale, grouped, scale)
-        return result.to(x.dtype).reshape(last.shape).movedim(-1, 1)
+        return scale, torch.addcmul(self.bias, mean, scale, value=-1)
+
+
+class TaskLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dim() == 2:
+            return super().forward(x)
+        by_task = x.unflatten(0, (len(self.weight), -1))
+        return torch.baddbmm(self.bias[:, None], by_task, self.weight.mT).flatten(0, 1)
 
 
 class TaskDropout(nn.Module):
@@ -126,10 +136,40 @@ class ConvNorm(nn.Module):
         if norm.scope.current.statistics != "running":
             # Subtracting the mean cancels the bias. Left in, its gradient would be rounding noise,
             # which Adam blows up into steps that differ with the number of ranks.
-            return norm(F.conv2d(x, self.weight, None, self.stride, self.padding))
+            return norm(self._convolve(x, self.weight, None))
         if torch.is_grad_enabled() and norm.weight.requires_grad and not self.weight.requires_grad:
             # Folding would make the scale's gradient cost as much as the frozen filter's.
-            return norm(F.conv2d(x, self.weight, self.bias, self.stride, self.padding))
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        bias = torch.addcmul(norm.bias, self.bias - norm.running_mean, scale)
-        return F.conv2d(x, self.weight * scale.view(-1, 1, 1, 1), bias, self.stride, self.padding)
+            return norm(self._convolve(x, self.weight, self.bias))
+        scale, shift = norm.scale_and_shift(norm.running_mean - self.bias, norm.running_var)
+        return self._convolve(x, self.weight * scale[..., None, None, None], shift)
+
+    def pooled(self, x: Tensor) -> Tensor:
+        """The 2x2 max-pool of `forward`. Under a task's statistics, the norm never touches the full map."""
+        norm, now = self.norm, self.norm.scope.current
+        if now.statistics != "task":
+            return F.max_pool2d(self(x), 2)
+        if self.weight.shape[-3:].numel() < self.weight.shape[-4]:
+            return self._pooled_from_patches(x, now)
+        # The maximum commutes with a scale that is positive, so the filter takes the scale's sign.
+        sign = torch.ones_like(norm.weight).copysign(norm.weight.detach())
+        x = self._convolve(x, self.weight * sign[..., None, None, None], None)
+        mean, variance = moments(x, now.tasks, now.reference)
+        scale, shift = norm.scale_and_shift(mean * sign, variance)
+        return affine(F.max_pool2d(x, 2), scale * sign, shift)
+
+    def _pooled_from_patches(self, x: Tensor, now: Pass) -> Tensor:
+        """Where a patch is smaller than a pixel of the output, statistics cost less from the patches."""
+        kernel = self.weight.shape[-1]
+        padded = F.pad(x, (self.padding,) * 4)
+        windows = padded.unfold(2, kernel, self.stride).unfold(3, kernel, self.stride)
+        patches = (
+            windows.unflatten(0, (now.tasks, -1)).permute(0, 5, 6, 2, 1, 3, 4).flatten(1, 3).contiguous()
+        )
+        filters = self.weight.movedim(-3, -1).flatten(-3)
+        scale, shift = self.norm.scale_and_shift(*filtered_moments(patches[:, :, : now.reference], filters))
+        filtered = patches.flatten(2).mT @ (filters * scale[..., None]).mT
+        pooled = F.max_pool2d(filtered.view(len(x), *patches.shape[-2:], -1).movedim(-1, 1), 2)
+        return affine(pooled, None, shift)
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return (conv2d if weight.dim() == 5 else F.conv2d)(x, weight, bias, self.stride, self.padding)

@@ -1,0 +1,47 @@
+"""The linear classifier that the inner loops adapt: how its features are scaled, and where it starts."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_msml.errors import UserError
+from dist_msml.methods.base import Method, class_means
+from dist_msml.models.backbone import Backbone
+from dist_msml.settings import Settings
+from msml_kernels import polar
+
+
+class LinearHeadMethod(Method):
+    def __init__(self, backbone: Backbone, settings: Settings) -> None:
+        super().__init__(backbone, settings)
+        method = self.settings
+        self.stages = method.weighted_stages()
+        self.prior_weight = nn.Parameter(torch.ones(())) if method.prior_weight == "learned" else None
+        length = method.feature_length
+        self.log_length = nn.Parameter(torch.tensor(math.log(length))) if length else None
+        if method.head_start == "learned":
+            ways = self.fixed_ways = settings.episode.ways
+            if ways > backbone.features:
+                raise UserError(
+                    f"a learned head of {ways} ways needs as many features, not {backbone.features}"
+                )
+            self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(backbone.features, ways)).contiguous())
+            self.bias = nn.Parameter(torch.zeros(ways))
+
+    def head_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        if not self.fixed_ways:
+            return [], []
+        if self.settings.geometry == "stiefel":
+            return [self.weight], [self.bias]
+        return [], [self.weight, self.bias]
+
+    def _scale(self, features: Tensor) -> Tensor:
+        return features if self.log_length is None else F.normalize(features, dim=-1) * self.log_length.exp()
+
+    def _start(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
+        """The learned head where it fits; for any other number of ways, the class means made orthonormal."""
+        if ways == self.fixed_ways:
+            return self.weight, self.bias
+        return polar(class_means(support, labels, ways)), support.new_zeros(ways)

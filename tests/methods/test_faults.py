@@ -1,0 +1,163 @@
+"""Faults that other meta-learning tools have had, checked for every method."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dist_msml.methods import Tasks
+from tests.methods.cases import BACKBONES, METHODS, NORMS, batched, make, meta_gradients, meta_loss, sample
+
+DROPOUT = {"model.dropout": 0.25}
+CASES = [(name, "conv4") for name in METHODS] + [
+    ("combined", "wrn"),
+    ("combined", "foreign"),
+    ("msml", "foreign"),
+]
+
+
+def flat(gradients):
+    return torch.cat([gradient.flatten() for gradient in gradients.values()])
+
+
+@pytest.mark.parametrize("name", ["msml", "anil", "metasgd", "maml", "combined"])
+def test_second_order_differs_from_first_order(name):
+    tasks, answers = sample()
+    methods = [make(name, second_order=order) for order in (True, False)]
+    logits = [batched(method, tasks) for method in methods]
+    assert_close(*logits)
+    second, first = (meta_gradients(m, out, answers) for m, out in zip(methods, logits, strict=True))
+    assert first.keys() == second.keys()
+    key = "backbone.net.blocks.0.weight"
+    assert first[key].norm() > 0
+    assert (second[key] - first[key]).norm() > 0.01 * second[key].norm()
+
+
+@pytest.mark.parametrize("second_order", [True, False])
+@pytest.mark.parametrize("name", ["metasgd", "combined"])
+def test_step_sizes_get_gradients_and_move(name, second_order):
+    method = make(name, second_order=second_order)
+    tasks, answers = sample(count=4)
+    meta_gradients(method, batched(method, tasks), answers)
+    before = {key: size.clone() for key, size in method.step_sizes.items()}
+    torch.optim.Adam(method.parameters()).step()
+    moves = method.network.unflatten(method.step_sizes["backbone"] - before["backbone"])
+    assert all(move.abs().max() > 5e-4 for move in moves.values())
+    assert (method.step_sizes["head"] - before["head"]).abs().max() > 5e-4
+    assert method.step_sizes["backbone"].grad.count_nonzero() > 0.6 * before["backbone"].numel()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("name", "backbone"), CASES)
+def test_batched_equals_looped(name, backbone, norm):
+    method = make(name, norm, backbone, DROPOUT)
+    tasks, answers = sample(queries=1)
+    alone = [
+        Tasks(tasks.images[[i]], tasks.labels[[i]], tasks.ways, tasks.keys[[i]]) for i in range(len(tasks))
+    ]
+    looped, together = torch.cat([batched(method, task) for task in alone], 1), batched(method, tasks)
+    assert_close(together, looped)
+    assert_close(meta_gradients(method, together, answers), meta_gradients(method, looped, answers))
+    with torch.no_grad():
+        assert_close(method(tasks, list(method.stages)), looped)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("name", "backbone"), CASES)
+@torch.no_grad()
+def test_nothing_leaks_between_queries_or_tasks(name, backbone, norm):
+    method, (tasks, _) = make(name, norm, backbone), sample(queries=1)
+    images = tasks.images.clone()
+    images[0, -1] += 1
+    changed = (batched(method, replace(tasks, images=images)) - batched(method, tasks))[-1].abs().amax(
+        -1
+    ) > 1e-12
+    assert changed[0, -1] and not changed[1].any()
+    assert changed[0, :-1].any() == (norm == "batch") == method.backbone.transductive
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_dropout_follows_the_keys(name):
+    method, (tasks, _) = make(name, values=DROPOUT), sample()
+    assert_close(batched(method, tasks), batched(method, tasks))
+    assert not torch.allclose(batched(method, tasks), batched(method, replace(tasks, keys=tasks.keys + 1)))
+    assert_close(batched(method, replace(tasks, keys=None)), batched(make(name), tasks))
+
+
+@pytest.mark.parametrize(
+    ("name", "backbone", "norm"),
+    [(name, "conv4", "support") for name in METHODS]
+    + [("metasgd", backbone, norm) for backbone in ("conv4", "foreign") for norm in ("frozen", "batch")]
+    + [("combined", "foreign", "support")],
+)
+def test_bf16_tracks_float32(name, backbone, norm):
+    method = make(name, norm, backbone, dtype=torch.float32, step_size=0.01)
+    tasks, answers = sample(dtype=torch.float32, shots=4)
+    exact = batched(method, tasks)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = batched(method, tasks)
+    assert rounded.dtype == torch.float32
+    assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
+    gradients = [flat(meta_gradients(method, logits, answers)) for logits in (exact, rounded)]
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.9
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_inner_gradients_stay_away_from_parameters(name):
+    method, (tasks, answers), calls = make(name), sample(), []
+    for key, parameter in method.named_parameters():
+        if parameter.requires_grad:
+            parameter.register_hook(lambda _, key=key: calls.append(key))
+    before = {key: value.clone() for key, value in method.state_dict().items()}
+    random_state = torch.get_rng_state()
+    with torch.no_grad():
+        assert not method(tasks, list(method.stages)).requires_grad
+        assert all(isinstance(value, float) for value in method.diagnostics(tasks).values())
+    logits = method(tasks, list(method.stages))
+    assert not calls and all(parameter.grad is None for parameter in method.parameters())
+    assert_close(method.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    meta_loss(method, logits, answers).backward()
+    assert len(calls) == len(set(calls)) > 0
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0))
+
+
+@pytest.mark.parametrize("name", ["msml", "anil", "metasgd", "fomaml", "combined"])
+@torch.no_grad()
+def test_evaluation_memory_is_flat_in_steps_and_episodes(name):
+    method, (tasks, _) = make(name, steps=12, stages=None), sample()
+    few = peak_bytes(lambda: batched(method, tasks, [3]))
+    assert peak_bytes(lambda: [batched(method, tasks, [steps]).tolist() for steps in (3, 12, 3)]) < 1.02 * few
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_off_the_cpu_a_step_is_one_batch_and_never_waits(backbone):
+    """The meta device has no values, so reading one, or mixing in a CPU tensor, raises."""
+    method, counts = (
+        make("combined", "support", backbone, DROPOUT, torch.float32, retract=True).to("meta"),
+        [],
+    )
+    for count in (2, 2, 5):
+        tasks, answers = sample(count, dtype=torch.float32, device="meta")
+        with Operations() as operations:
+            meta_gradients(method, method(tasks, [1, 2]), answers)
+        counts.append(operations.count)
+    assert counts[1] == counts[2]
