@@ -1,17 +1,33 @@
 """Wraps any network from images to features, so that tasks keep their statistics and dropout apart."""
 
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from dist_msml.data.tasks import Tasks
 from dist_msml.errors import UserError
-from dist_msml.models.layers import Pass, Scope, TaskDropout, TaskNorm
+from dist_msml.models.layers import ConvNorm, Pass, Scope, TaskDropout, TaskNorm
 from dist_msml.settings import Norm
 
 FROZEN = Pass()
+
+
+class _CountingScope(Scope):
+    #: How many images the network is running on.
+    images = 0
+
+
+class _ForeignNorm(TaskNorm):
+    """Stands in for a network's own batch norm, whose input may have a row for each token of each image."""
+
+    scope: _CountingScope
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() > 2 or len(x) == self.scope.images or self.scope.current.statistics != "task":
+            return super().forward(x)
+        return super().forward(x.unflatten(0, (self.scope.images, -1)).mT).mT.flatten(0, 1)
 
 
 class Backbone(nn.Module):
@@ -27,7 +43,11 @@ class Backbone(nn.Module):
         super().__init__()
         #: Where the weights come from, if they were trained elsewhere.
         self.outside_data = outside_data
-        self.net, self.norm, self.scope = _task_aware(net).eval(), norm, Scope()
+        #: The hashes of the classes that the weights were trained on, if they come from another run.
+        self.seen_classes: list[str] = []
+        self.net, self.norm, self.scope = _task_aware(net).eval(), norm, _CountingScope()
+        # In evaluation mode some of timm's layers keep values computed from their weights, which go stale.
+        self._caching = [layer for layer in self.net.modules() if hasattr(layer, "attention_bias_cache")]
         self.image_shape = (channels, size, size)
         for seed, layer in enumerate(self.net.modules()):
             if isinstance(layer, TaskNorm | TaskDropout):
@@ -48,12 +68,18 @@ class Backbone(nn.Module):
     def transductive(self) -> bool:
         return self.norm == "batch" and self.has_statistics
 
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode  # the layers stay in evaluation mode
+        return self
+
     def forward(self, images: Tensor, how: Pass = FROZEN) -> Tensor:
-        self.scope.current = how
+        self.scope.current, self.scope.images = how, len(images)
         try:
             features: Tensor = self.net(images)
         finally:
             self.scope.current = FROZEN
+            for layer in self._caching:
+                layer.attention_bias_cache = {}  # type: ignore[assignment]
         return features.to(torch.promote_types(features.dtype, torch.float32))
 
     def embed(self, tasks: Tasks) -> tuple[Tensor, Tensor]:
@@ -70,6 +96,23 @@ class Backbone(nn.Module):
         how = Pass("running" if self.task_independent else "task", len(tasks), reference, keys)
         images = tasks.images[:, part].movedim(2, -1).flatten(0, 1).permute(0, 3, 1, 2)
         return self(images, how).unflatten(0, (len(tasks), -1))
+
+    @torch.no_grad()
+    def freeze_statistics(self, images: Tensor) -> None:
+        """From now on, normalise every image as the `support` mode would with these support images."""
+
+        def unbiased_to_biased(layer: TaskNorm, _inputs: object, output: Tensor) -> None:
+            layer.running_var *= 1 - output.shape[1] / output.numel()
+
+        norms = [layer for layer in self.net.modules() if isinstance(layer, TaskNorm)]
+        hooks = [layer.register_forward_hook(unbiased_to_biased) for layer in norms]
+        self(images, Pass("batch", momentum=1.0))
+        for hook in hooks:
+            hook.remove()
+        for layer in self.net.modules():
+            if isinstance(layer, ConvNorm):  # it measures its statistics without its bias
+                layer.norm.running_mean += layer.bias
+        self.norm = "frozen"
 
     def choose_trainable(self, choice: Literal["none", "subset", "all"]) -> None:
         """The paper's subset is the biases, the norm parameters and the 1x1 convolutions."""
@@ -111,10 +154,10 @@ class Backbone(nn.Module):
 
 
 def _task_aware(module: nn.Module) -> nn.Module:
-    if type(module) is nn.Dropout:
+    if type(module) is nn.Dropout and module.p:
         return TaskDropout(module.p)
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        norm = TaskNorm(module.num_features, module.eps)
+        norm = _ForeignNorm(module.num_features, module.eps)
         norm.load_state_dict(module.state_dict(), strict=False)
         # timm's norm layers may have their activation built in.
         return nn.Sequential(norm, module.get_submodule("act")) if hasattr(module, "act") else norm

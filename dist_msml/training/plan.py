@@ -12,6 +12,7 @@ from dist_msml.data.dataset import Dataset, open_dataset
 from dist_msml.errors import UserError
 from dist_msml.methods import Method, build_method
 from dist_msml.models import preprocessing
+from dist_msml.models.weights import weights_file
 from dist_msml.run_folder import RunFolder
 from dist_msml.settings import Settings
 from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
@@ -92,14 +93,25 @@ def make_plan(settings: Settings, world: World) -> Plan:
         name = f"{settings.name}-{os.environ.get('WANDB_RUN_ID') or fingerprint(settings, dataset.data_hash)}"
         settings = replace(settings, {"run.dir": str(Path("runs") / name)})
     _check_data(settings, dataset, world)
-    plan = Plan(settings, dataset, build_method(settings))
+    plan = Plan(settings, dataset, build_method(settings, pretrained=_reads_outside_weights(settings)))
     _check_method(plan, world)
     return plan
 
 
+def _reads_outside_weights(settings: Settings) -> bool:
+    """A run that resumes has its weights, so it needs no network. A file that is still there is compared."""
+    assert settings.run.dir
+    file = weights_file(settings.model.weights)
+    if settings.pretrain.reuse and file:
+        raise UserError("pretrain.reuse and model.weights both give the backbone's weights: unset one")
+    if RunFolder(settings.run.dir).checkpoint.exists():
+        return bool(file and file.is_file())
+    return not settings.pretrain.reuse
+
+
 def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
     """The folder's checkpoint, or the state before a run's first step."""
-    dataset = plan.dataset
+    dataset, backbone = plan.dataset, plan.method.backbone
     if folder.checkpoint.exists():
         checkpoint = Checkpoint.load(folder.checkpoint)
         if checkpoint.progress.data_hash != dataset.data_hash:
@@ -108,11 +120,19 @@ def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
                 f"{checkpoint.progress.data_hash[:12]} there, and has {dataset.data_hash[:12]} here. "
                 "Choose another run.dir."
             )
+        file, origin = weights_file(plan.settings.model.weights), checkpoint.progress.provenance.outside_data
+        if file and file.is_file() and origin != backbone.outside_data:
+            raise UserError(
+                f"{folder.path} holds a run from other weights: model.weights was {origin} there, "
+                f"and is {backbone.outside_data} here. Choose another run.dir."
+            )
         return checkpoint
     weights: dict[str, Tensor] = {}
-    provenance = Provenance(plan.classes if plan.pretrains else [], plan.method.backbone.outside_data)
+    seen = sorted({*backbone.seen_classes, *(plan.classes if plan.pretrains else [])})
+    provenance = Provenance(seen, backbone.outside_data)
     if plan.settings.pretrain.reuse:
         weights, provenance = _reused_backbone(plan, RunFolder(plan.settings.pretrain.reuse))
+    if plan.settings.pretrain.reuse or backbone.seen_classes:
         check_unseen(dataset, plan.settings.eval.split, provenance)
     return Checkpoint(Progress(dataset.data_hash, provenance), weights)
 
