@@ -1,10 +1,12 @@
 """References to bytes on disk, so that a set of any size is imported without holding its images."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -52,6 +54,12 @@ class Spool:
         self._file.write(content)
         self._file.flush()
         return Blob(name, self._path, offset, len(content))
+
+    def add_file(self, name: str, stream: IO[bytes]) -> Blob:
+        """Copy `stream` to a scratch file of its own, for a reader that needs one."""
+        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+            shutil.copyfileobj(stream, file, 2**20)
+        return Blob(name, file.name)
 
     def add_pixels(self, name: str, pixels: np.ndarray) -> Blob:
         """Add uint8 [height, width], [height, width, 1] or [height, width, 3] as a Netpbm image."""

@@ -38,7 +38,7 @@ def fetch_bytes(url: str) -> bytes:
 
 
 def fetch_file(url: str, path: Path, fault: Callable[[Path], str | None], max_bytes: int) -> None:
-    """Download to `path`, unless a sound copy is there. `fault` says what is wrong with a file, if anything."""
+    """Download to `path`, unless a sound copy is there. `fault` says what is wrong with a file."""
 
     def receive(response: requests.Response) -> None:
         length = response.headers.get("Content-Length", "")

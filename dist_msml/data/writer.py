@@ -96,7 +96,8 @@ def write_dataset(
     old = existing_manifest(out, overwrite)
     if old and old.data_hash != data_hash and not overwrite:
         raise UserError(
-            f"{out} holds another data set ({old.name}). Choose another --out, or replace it with --overwrite."
+            f"{out} holds another data set ({old.name}). "
+            "Choose another --out, or replace it with --overwrite."
         )
     members = {split: [c for _, c in ordered if c.split == split] for split in present}
     shards = _write_shards(members, scratch, shard_images)

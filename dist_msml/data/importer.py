@@ -1,0 +1,171 @@
+"""From source files to a prepared data set: find the classes, check the images, split, write, report."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dist_msml.data import splits
+from dist_msml.data.blobs import Blob, SourceClass, some
+from dist_msml.data.images import SHORTER_SIDE
+from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
+from dist_msml.data.manifest import SPLITS, Manifest
+from dist_msml.data.sources.detect import read_source
+from dist_msml.data.sources.downloads import DOWNLOADS, TERMS, download
+from dist_msml.data.sources.tree import clean_name
+from dist_msml.data.writer import existing_manifest, staging, write_dataset
+from dist_msml.errors import UserError
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `prepare`; its --help describes them."""
+
+    name: str | None = None
+    seed: int = 0
+    fractions: tuple[float, float, float] | None = None
+    class_lists: dict[str, Path] = field(default_factory=dict)
+    split_by_class: bool = False
+    separate_labels: bool = False
+    class_level: int | None = None
+    rotations: bool | None = None
+    shorter_side: int = SHORTER_SIDE
+    skip_unreadable: bool = False
+    overwrite: bool = False
+
+
+def prepare(sources: list[str], out: Path, options: Options) -> str:
+    """Prepare `sources` into `out`, and return an account of what was found and done."""
+    existing_manifest(out, options.overwrite)
+    notes: list[str] = []
+    paths = list({p.resolve(): p for source in sources for p in _locate(source, out, notes)}.values())
+    with staging(out) as spool:
+        found, class_lists = read_source(paths, spool, out, options.class_level)
+        notes += found.notes
+        classes = _given_splits(list(found.classes.values()), class_lists, options, notes)
+        inventory = take_inventory(
+            classes, spool, options.shorter_side, skip_unreadable=options.skip_unreadable
+        )
+        _check_distinct(inventory.classes)
+        _complete_splits(inventory.classes, options, notes)
+        manifest = write_dataset(
+            out,
+            inventory.classes,
+            spool.folder,
+            name=options.name or found.name or _name(paths[0], inventory.classes),
+            rotations={None: found.rotations, True: 4, False: 1}[options.rotations],
+            shorter_side=options.shorter_side,
+            overwrite=options.overwrite,
+        )
+    notes += _image_notes(inventory, options)
+    return clean_name("\n".join([f"Found {found.layout}.", *notes, *_summary(manifest, out)]))
+
+
+def _locate(source: str, out: Path, notes: list[str]) -> list[Path]:
+    path = Path(source).expanduser()
+    # `prepare omniglot --out omniglot/x` must mean the same the second time, when that folder exists.
+    only_output = path.is_dir() and all(
+        out.resolve().is_relative_to(entry.resolve()) for entry in path.iterdir()
+    )
+    is_output = path.resolve() == out.resolve()
+    if source in DOWNLOADS and (not path.exists() or is_output or only_output):
+        notes.append(TERMS[source])
+        return download(source)
+    if not path.exists():
+        raise UserError(
+            f"{source} does not exist. Give files or folders, or the name {' or '.join(DOWNLOADS)}."
+        )
+    if is_output:
+        raise UserError(f"{source} is both a source and --out. Choose another --out.")
+    return [path]
+
+
+def _given_splits(
+    classes: list[SourceClass], class_lists: dict[str, Blob], options: Options, notes: list[str]
+) -> list[SourceClass]:
+    """Apply the splits that the user or the source gives. Whatever is wrong shows before images are read."""
+    if options.separate_labels:
+        classes = [
+            SourceClass(f"{c.split}/{c.name}" if c.split else c.name, c.split, c.images) for c in classes
+        ]
+    if options.class_lists:
+        lists = {split: Blob(str(path), str(path)) for split, path in options.class_lists.items()}
+        return splits.apply_lists(classes, lists, notes)
+    if class_lists and not options.split_by_class:
+        return splits.apply_lists(classes, class_lists, notes)
+    if options.split_by_class or {c.split for c in classes} <= {None, "train"}:
+        classes = splits.pooled(classes)
+        splits.split_sizes(len(classes), options.fractions or splits.FRACTIONS)
+        return classes
+    splits.check_given_splits(classes)
+    if options.fractions and options.fractions[1] and any(c.split == "val" for c in classes):
+        raise UserError(
+            "the source has its own splits. To replace them by --fractions, add --split-by-class."
+        )
+    return classes
+
+
+def _complete_splits(classes: list[StoredClass], options: Options, notes: list[str]) -> None:
+    fractions = options.fractions or splits.FRACTIONS
+    train = [c for c in classes if c.split == "train"]
+    if classes[0].split is None:
+        splits.split_by_seed(classes, fractions, options.seed)
+        notes.append(f"Split by class, with --seed {options.seed}.")
+    elif all(fractions[:2]) and len(train) >= 4 and not any(c.split == "val" for c in classes):
+        splits.split_by_seed(train, (*fractions[:2], 0), options.seed)
+        notes.append(
+            f"No val split was given: it is drawn from the training classes, with --seed {options.seed}."
+        )
+
+
+def _check_distinct(classes: list[StoredClass]) -> None:
+    first: dict[str, StoredClass] = {}
+    for c in classes:
+        if (twin := first.setdefault(c.describe().hash, c)) is not c:
+            raise UserError(
+                f"classes '{twin.name}' and '{c.name}' hold the same images, such as "
+                f"{twin.images[0].blob.name} and {c.images[0].blob.name}. Remove one of them."
+            )
+
+
+def _name(source: Path, classes: list[StoredClass]) -> str:
+    sizes = Counter(c.split for c in classes if re.fullmatch(r"n\d{8}", c.name) and len(c.images) == 600)
+    if len(classes) == 100 and sizes == {"train": 64, "val": 16, "test": 20}:
+        return "mini-imagenet"
+    return clean_name(source.resolve().name if source.is_dir() else source.name.partition(".")[0])
+
+
+def _image_notes(inventory: Inventory, options: Options) -> list[str]:
+    notes = []
+    if inventory.unreadable:
+        notes.append(f"Unreadable images, left out ({len(inventory.unreadable):,}):")
+        notes += [f"  {problem}" for problem in inventory.unreadable]
+    if inventory.shrunk:
+        notes.append(
+            f"Images shrunk to a shorter side of {options.shorter_side} pixels: {inventory.shrunk:,}."
+        )
+    if pairs := [f"{first} = {second}" for first, second in inventory.shared_images()]:
+        notes.append(f"Pairs of identical images in different splits, kept ({len(pairs):,}):")
+        notes.append("  " + some(pairs, 20, "\n  "))
+    return notes
+
+
+def _summary(manifest: Manifest, out: Path) -> list[str]:
+    lines = [f"Prepared {manifest.name} in {out}:"]
+    for name, split in manifest.splits.items():
+        counts = [c.count for c in split.classes]
+        each = f"{min(counts):,}" if min(counts) == max(counts) else f"{min(counts):,} to {max(counts):,}"
+        turned = f"; {4 * len(counts):,} classes with rotations" if manifest.rotations == 4 else ""
+        lines.append(
+            f"  {name:<5} {len(counts):>6,} classes {sum(counts):>10,} images ({each} a class){turned}"
+        )
+    lines.append(f"  data_hash {manifest.data_hash}")
+    ways = manifest.rotations * min(len(split.classes) for split in manifest.splits.values())
+    if ways < splits.USUAL_WAYS:
+        lines.append(
+            f"The smallest split has too few classes for {splits.USUAL_WAYS}-way episodes: "
+            + (f"train with episode.ways={ways}." if ways > 1 else "an episode needs at least 2.")
+        )
+    if absent := [split for split in SPLITS if split not in manifest.splits]:
+        lines.append(f"There is no {' or '.join(absent)} split.")
+    return lines

@@ -1,0 +1,104 @@
+"""Telling which layout a source has."""
+
+import os
+from pathlib import Path
+
+from dist_msml.data.blobs import Blob, Spool, some
+from dist_msml.data.folders import suffix
+from dist_msml.data.images import IMAGE_SUFFIXES
+from dist_msml.data.sources.class_folders import read_class_folders, read_omniglot, read_split_folders
+from dist_msml.data.sources.found import SPLIT_WORDS, Found, with_splits
+from dist_msml.data.sources.lists import Table, find_table, read_tables
+from dist_msml.data.sources.parquet import read_parquet
+from dist_msml.data.sources.pickles import read_pickles
+from dist_msml.data.sources.tree import LIST_SUFFIXES, PARQUET_SUFFIXES, PICKLE_SUFFIXES, Files, Tree
+from dist_msml.data.sources.web_shards import read_web_shards
+from dist_msml.errors import UserError
+
+STRAY_IMAGES = 20
+"""Fewer images than this beside pickles or Parquet files are taken for previews."""
+
+
+def read_source(
+    sources: list[Path], spool: Spool, out: Path, class_level: int | None = None
+) -> tuple[Found, dict[str, Blob]]:
+    """The classes in `sources`, and any lists of classes that lie among them, by split."""
+    tree = Tree(spool, skip=out)
+    named = [source for source in sources if source.is_file() and suffix(source.name) in LIST_SUFFIXES]
+    for source in sources:
+        tree.add_source(source)
+    if named == sources:  # Lists alone: their images lie beside them.
+        tree = Tree(spool, skip=out)
+        for folder in dict.fromkeys(source.parent for source in named):
+            tree.add_source(folder)
+    found, class_lists = _read_layout(tree, {os.path.normpath(source) for source in named}, class_level)
+    if not found.classes:
+        raise UserError(
+            f"found no images in class folders, lists, pickles, Parquet or shards in {some(sources)}"
+        )
+    _note_unused(tree, found)
+    return found, class_lists
+
+
+def _read_layout(tree: Tree, named: set[str], class_level: int | None) -> tuple[Found, dict[str, Blob]]:
+    images = tree.select(IMAGE_SUFFIXES)
+    count = sum(map(len, images.values()))
+    labels = tree.select({".cls"})
+    if count < STRAY_IMAGES and (files := tree.select(PARQUET_SUFFIXES)):
+        return read_parquet(files, tree.spool), {}
+    if count < STRAY_IMAGES and (files := tree.select(PICKLE_SUFFIXES)):
+        return read_pickles(files, tree.spool), {}
+    if 2 * sum(map(len, labels.values())) > count:
+        return read_web_shards(tree, images, labels), {}
+    if not named and (found := read_split_folders(images, class_level) or read_omniglot(images)):
+        return found, {}
+    tables, class_lists = _sort_lists(tree.select(LIST_SUFFIXES), named, images)
+    if tables:
+        found = read_tables(tables, images)
+    else:
+        found = read_split_folders(images, class_level) or read_class_folders(images, class_level)
+    found.read += class_lists.values()
+    return found, class_lists
+
+
+def _sort_lists(files: Files, named: set[str], images: Files) -> tuple[list[Table], dict[str, Blob]]:
+    """Tell lists of images and lists of classes from each other, and from text that has no bearing."""
+    by_split, others, class_lists = [], [], {}
+    for blob, split in with_splits(files):
+        if named and os.path.normpath(blob.name) not in named:
+            continue
+        if not named and not split and suffix(blob.name) == ".txt":
+            continue
+        table = find_table(blob, split)
+        stem = os.path.splitext(os.path.basename(blob.name))[0].lower()
+        if table and (named or split or table.columns[2] is not None):
+            by_split.append(table)
+        elif table:
+            others.append(table)
+        elif split and (named or stem.removesuffix("_classes") in SPLIT_WORDS) and len(images) > 1:
+            class_lists[split] = blob
+        elif named or (split and suffix(blob.name) != ".txt"):
+            raise _no_header(blob)
+    if by_split and class_lists:
+        for blob in class_lists.values():
+            if suffix(blob.name) != ".txt":
+                raise _no_header(blob)
+        class_lists = {}
+    # Beside class folders, a list of a few images is a note or an export, not the labels.
+    count = sum(map(len, images.values()))
+    others = [table for table in others if len(images) < 2 or 2 * table.blob.read().count(b"\n") > count]
+    return by_split or others, class_lists
+
+
+def _no_header(blob: Blob) -> UserError:
+    return UserError(f"{blob.name} needs a header that names two columns, such as filename,label")
+
+
+def _note_unused(tree: Tree, found: Found) -> None:
+    used = {id(blob) for blob in found.read}
+    used.update(id(blob) for c in found.classes.values() for blob in c.images)
+    unused = [blob.name for blobs in tree.files.values() for blob in blobs if id(blob) not in used]
+    if images := [name for name in unused if suffix(name) in IMAGE_SUFFIXES]:
+        found.notes.append(f"Images left out, as they are in no class ({len(images):,}): {some(images)}")
+    if others := [name for name in unused if suffix(name) not in IMAGE_SUFFIXES]:
+        found.notes.append(f"Other files, not used ({len(others):,}): {some(others)}")

@@ -1,0 +1,94 @@
+"""Turn images into a data set to train on: WebDataset shards and a manifest."""
+
+import argparse
+import math
+import signal
+import sys
+from pathlib import Path
+
+from dist_msml.data.images import SHORTER_SIDE
+from dist_msml.data.importer import Options, prepare
+from dist_msml.data.manifest import SPLITS
+from dist_msml.errors import reported_errors
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dist-msml prepare", description=__doc__)
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="class folders, split folders, images with CSV lists, pickles, Parquet files or WebDataset "
+        "shards, also in a zip or tar; or omniglot or mini-imagenet, to download that set",
+    )
+    add("--out", type=Path, required=True, metavar="DIR", help="where to write the data set")
+    add("--name", help="its name in results (default: the source's)")
+    add("--overwrite", action="store_true", help="replace a different data set in DIR")
+
+    add = parser.add_argument_group("splits").add_argument
+    add("--seed", type=int, default=0, help="of the split by class (default: 0)")
+    add(
+        "--fractions",
+        type=float,
+        nargs=3,
+        metavar=("TRAIN", "VAL", "TEST"),
+        help="shares of the classes (default: 0.64 0.16 0.2, with at least 5 classes in each from 15 up)",
+    )
+    for split in SPLITS:
+        add(
+            f"--{split}-classes",
+            type=Path,
+            metavar="FILE",
+            help=f"your own {split} classes, one on each line",
+        )
+    add("--split-by-class", action="store_true", help="drop the source's splits, and split by class")
+    add("--separate-labels", action="store_true", help="equal labels in two splits are different classes")
+
+    add = parser.add_argument_group("classes and images").add_argument
+    add(
+        "--class-level",
+        type=positive,
+        metavar="N",
+        help="in nested folders, level N (from 1) names the class",
+    )
+    add(
+        "--rotations",
+        action=argparse.BooleanOptionalAction,
+        help="make four classes of each, by quarter turns (default: for Omniglot only)",
+    )
+    add(
+        "--shorter-side",
+        type=positive,
+        default=SHORTER_SIDE,
+        metavar="PIXELS",
+        help=f"shrink larger images to this (default: {SHORTER_SIDE})",
+    )
+    add("--skip-unreadable", action="store_true", help="list unreadable images and go on without them")
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = build_parser()
+    args = vars(parser.parse_args(argv))
+    if (fractions := args["fractions"]) and not (min(fractions) >= 0 and 0 < sum(fractions) < math.inf):
+        parser.error("--fractions cannot be negative, or all zero")
+    sources, out = args.pop("sources"), args.pop("out").expanduser()
+    class_lists = {split: path for split in SPLITS if (path := args.pop(f"{split}_classes"))}
+    # Ending by an exception, as Ctrl-C does, removes what is half made.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with reported_errors():
+            print(prepare(sources, out, Options(class_lists=class_lists, **args)))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+if __name__ == "__main__":
+    main()
