@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import importlib.util
 
 import torch
 from torch import Tensor
 
 BACKENDS = ("auto", "reference", "torch", "triton")
+# A Triton program holds n x n matrices in registers, and works through one task alone.
+MAX_WAYS = 32
+MAX_SUPPORT = 256
 
 
 def head_backend(
@@ -16,20 +20,61 @@ def head_backend(
 
     Raises ValueError, with the reason, if the backend that is named cannot run them.
     """
-    return choose(backend, torch.device(device), "it is not built")
+    return choose(backend, torch.device(device), torch.float32, ways, support, retract)
 
 
-def choose(backend: str, device: torch.device, obstacle: str | None) -> str:
+def choose(
+    backend: str, device: torch.device, dtype: torch.dtype, ways: int, support: int = 0, retract: bool = False
+) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    if backend == "triton":
+    if backend in ("reference", "torch"):
+        return backend
+    if backend == "auto" and device.type != "cuda":
+        return "torch"
+    obstacle = _task_obstacle(dtype, ways, support, retract) or device_obstacle(device)
+    if obstacle and backend == "triton":
         raise ValueError(f"the triton backend cannot run: {obstacle}")
-    return "torch" if backend == "auto" else backend
+    return "torch" if obstacle else "triton"
+
+
+def _task_obstacle(dtype: torch.dtype, ways: int, support: int, retract: bool) -> str | None:
+    if retract:
+        return "it has no retraction"
+    if ways > MAX_WAYS:
+        return f"it takes at most {MAX_WAYS} ways, not {ways}"
+    if support > MAX_SUPPORT:
+        return f"it takes at most {MAX_SUPPORT} support images, not {support}"
+    if dtype == torch.float64:
+        return "it computes in float32, and an input is float64"
+    return None
+
+
+@functools.cache
+def device_obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot run on this device, or None if it can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    import triton
+
+    if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
+        return None
+    if device.type != "cuda":
+        return f"it needs a GPU, not {device.type} (TRITON_INTERPRET=1 runs it slowly on a CPU)"
+    if not torch.cuda.is_available():
+        return "PyTorch finds no GPU"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return f"it needs compute capability 8.0, which {torch.cuda.get_device_name(device)} lacks"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Triton builds its driver with a C compiler, which a cluster's nodes may lack
+        return f"Triton cannot start ({error})"
+    return None
 
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:
     """float64 if any of the tensors is, and otherwise float32."""
-    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
 
 def exact_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -43,6 +88,11 @@ def exact_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
+    kind = device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
+
+
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

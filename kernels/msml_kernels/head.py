@@ -53,7 +53,7 @@ def adapt_head(
     )
     (tasks, s, d), n, device = support.shape, weight.shape[-1], support.device
     result_dtype = backends.result_dtype(support, query, weight, bias)
-    backend = backends.head_backend(device, ways=n, support=s, retract=retract, backend=backend)
+    backend = backends.choose(backend, device, result_dtype, n, s, retract)
     dtype = backends.exact_dtype(result_dtype, device)
     arguments = (
         support.to(dtype),
@@ -65,9 +65,9 @@ def adapt_head(
         _scalar(prior_weight, device, dtype),
     )
     with backends.no_autocast(device):
-        if backend == "reference":
+        if backend == "reference" or (backend == "torch" and not span.is_cheaper(s, d, n, loop.stages[-1])):
             return reference.adapt_head(*arguments, loop).to(result_dtype)
-        return span.adapt_head(*arguments, loop).to(result_dtype)
+        return span.adapt_head(*arguments, loop, backend).to(result_dtype)
 
 
 def _scalar(prior_weight: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

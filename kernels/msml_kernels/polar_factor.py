@@ -58,7 +58,7 @@ def _nodes(n: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
     The trapezoid rule in log t, stretched doubly exponentially beyond both ends of the spectrum.
     """
-    step, low, high = 0.4, math.log(FLOOR) / 2 - 1, 1.0
+    step, low, high = 0.4, math.log(FLOOR) / 2 - 2, 2.0
     with torch.inference_mode(False):
         v = torch.arange(low - 3.2, high + 3.2, step, dtype=torch.float64, device=device)[:, None, None]
         above, below = (v - high).exp(), (low - v).exp()

@@ -1,0 +1,157 @@
+"""The steps of `span` in PyTorch, with a reverse pass that keeps no graph.
+
+Matrices are [tasks, rows, columns], or for the smallest tasks on a CPU [1, rows, columns, tasks],
+where vector instructions then run across tasks. Dimensions 1 and 2 mean the same in both.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from msml_kernels.backends import needs_grad, no_autocast
+from msml_kernels.polar_factor import inverse_sqrt
+from msml_kernels.reference import Loop
+
+
+def descend(
+    gram: Tensor, targets: Tensor, start: Tensor, rates: Tensor, prior: Tensor, *, loop: Loop
+) -> Tensor:
+    """Take all steps, and return the states after each stage: [tasks, stages, n, m + 1].
+
+    gram is [tasks, m, s], or with `retract` all of P P^T, [tasks, m, m]. targets is [tasks, n, s],
+    start [tasks, n, m + 1], rates [T] and prior [].
+    """
+    tasks, n, s = targets.shape
+    # bmm leaves products of under 400 multiplications to a scalar loop.
+    tasks_last = gram.is_cpu and not loop.retract and n * s * (n + s) < 400 and tasks >= 16
+    if tasks_last:
+        gram, targets, start = (tensor.movedim(0, -1).unsqueeze(0) for tensor in (gram, targets, start))
+    arguments = (gram.contiguous(), targets.contiguous(), start.contiguous(), rates, prior)
+    if needs_grad(*arguments) and not loop.retract:
+        states = _Descend.apply(*arguments, loop)
+    else:
+        states = _forward(*arguments, loop)
+    return states.squeeze(0).movedim(-1, 0) if tasks_last else states
+
+
+def _times(left: Tensor, right: Tensor) -> Tensor:
+    if left.ndim == 3:
+        return torch.bmm(left, right)
+    return (left.unsqueeze(3) * right.unsqueeze(1)).sum(2)
+
+
+def _forward(
+    gram: Tensor,
+    targets: Tensor,
+    start: Tensor,
+    rates: Tensor,
+    prior: Tensor,
+    loop: Loop,
+    history: list[Tensor] | None = None,
+) -> Tensor:
+    """Autograd can follow this. If `history` is given, each step adds what the reverse pass needs."""
+    n, s = targets.shape[1:3]
+    coef, bias = (part.contiguous() for part in start.split([n + s, 1], 2))
+    support_gram = gram.narrow(2, 0, s).contiguous()
+    decay = prior * torch.eye(n, dtype=gram.dtype, device=gram.device).view(n, n, *[1] * (gram.ndim - 3))
+    states = []
+    for step, rate in enumerate(rates, start=1):
+        product = _times(coef, support_gram)
+        chances = (product + bias).softmax(1)
+        error = (chances if loop.second_order else chances.detach()) - targets
+        mix = decay.addcmul(_times(product, error.transpose(1, 2)), rate) if loop.stiefel else decay
+        if history is not None:
+            history += coef, bias, product, chances, error, mix
+        coef = _times(mix, coef) if loop.stiefel else coef * prior
+        coef.narrow(2, 0, s).addcmul_(error, rate, value=-1)
+        bias = (bias * prior).addcmul_(error.sum(2, keepdim=True), rate, value=-1)
+        if loop.retract:
+            coef = inverse_sqrt((coef @ gram @ coef.mT).double()).to(coef.dtype) @ coef
+        if step in loop.stages:
+            states.append(torch.cat([coef, bias], 2))
+    return torch.stack(states, 1)
+
+
+def _reverse(
+    d_states: Tensor,
+    gram: Tensor,
+    rates: Tensor,
+    prior: Tensor,
+    history: list[Tensor],
+    loop: Loop,
+    want_rates: bool,
+    want_prior: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of gram, start, rates and prior. d_x is the loss's gradient in x."""
+    m, s = gram.shape[1:3]
+    gram_t = gram.transpose(1, 2).contiguous()
+    stages = dict(zip(loop.stages, d_states.unbind(1), strict=True))
+    d_coef, d_bias = (part.new_zeros(part.shape) for part in history[:2])
+    d_gram, d_rates, d_prior = torch.zeros_like(gram), [], torch.zeros_like(prior)
+    for step, rate in reversed(list(enumerate(rates))):
+        coef, bias, product, chances, error, mix = history[6 * step : 6 * step + 6]
+        if step + 1 in stages:
+            d_coef += stages[step + 1].narrow(2, 0, m)
+            d_bias += stages[step + 1].narrow(2, m, 1)
+        if want_prior:
+            d_prior += _inner(d_coef, coef) + _inner(d_bias, bias)
+        # d_error and d_product leave out the factor `rate`.
+        d_error, d_product = (d_coef.narrow(2, 0, s) + d_bias).neg_(), None
+        if loop.stiefel:
+            d_mix = _times(d_coef, coef.transpose(1, 2))
+            d_error += _times(d_mix.transpose(1, 2), product)
+            d_product = _times(d_mix, error)
+        if want_rates:
+            d_rates.append(_inner(d_error, error))
+        d_coef = _times(mix.transpose(1, 2), d_coef) if loop.stiefel else d_coef.mul_(prior)
+        d_bias *= prior
+        if loop.second_order:
+            d_logits = d_error.mul_(chances)
+            d_logits.addcmul_(chances, d_logits.sum(1, keepdim=True), value=-1)
+            d_bias.addcmul_(d_logits.sum(2, keepdim=True), rate)
+            d_product = d_logits if d_product is None else d_product.add_(d_logits)
+        if d_product is not None:
+            _add_times(d_coef, d_product.mul_(rate), gram_t)
+            _add_times(d_gram, coef.transpose(1, 2), d_product)
+    d_start = torch.cat([d_coef, d_bias], 2)
+    return (
+        d_gram,
+        d_start,
+        torch.stack(d_rates[::-1]) if want_rates else None,
+        d_prior if want_prior else None,
+    )
+
+
+def _add_times(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.ndim == 3:
+        total.baddbmm_(left, right)
+    else:
+        total += _times(left, right)
+
+
+def _inner(left: Tensor, right: Tensor) -> Tensor:
+    return torch.dot(left.reshape(-1), right.reshape(-1))
+
+
+class _Descend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, gram: Tensor, targets: Tensor, start: Tensor, rates: Tensor, prior: Tensor, loop: Loop
+    ) -> Tensor:
+        history: list[Tensor] = []
+        states = _forward(gram, targets, start, rates, prior, loop, history)
+        ctx.save_for_backward(gram, rates, prior, *history)
+        ctx.loop = loop
+        return states
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_states: Tensor) -> tuple[Tensor | None, ...]:
+        gram, rates, prior, *history = ctx.saved_tensors
+        with no_autocast(gram.device):
+            d_gram, *rest = _reverse(
+                d_states, gram, rates, prior, history, ctx.loop, *ctx.needs_input_grad[3:5]
+            )
+        return d_gram, None, *rest, None
