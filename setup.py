@@ -17,7 +17,7 @@ setup(
     # dist_msml/recipes is a link to configs/, so that a recipe has one path, installed or not.
     package_data={"dist_msml": ["recipes/*.yaml", "py.typed"], "msml_kernels": ["py.typed"]},
     install_requires=[
-        "deepspeed>=0.20; platform_system == 'Linux'",
+        "deepspeed>=0.20.4; platform_system == 'Linux'",
         "filelock",
         "matplotlib",
         "ninja",

@@ -54,6 +54,12 @@ class Engine(ABC):
                 group["lr"] = rate * factor
         return float(self._rates[0][0].param_groups[0]["lr"])
 
+    def backward(self, part: Part, message: "GradientMessage") -> None:
+        with self.world.autocast():
+            figures = part()
+        figures[0].backward()
+        message.figures.add_(figures.detach())
+
     @abstractmethod
     def step(self, parts: Iterable[Part]) -> Tensor:
         """Take one step, together with the other ranks. Returns the figures, summed over parts and ranks."""
@@ -66,16 +72,43 @@ class Engine(ABC):
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None: ...
 
 
+class Layout:
+    """The places of some parameters in one flat tensor. Each keeps its memory format."""
+
+    ALIGNMENT = 16  # elements: convolution kernels are fastest on aligned weights
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self.parameters = list(parameters)
+        self.sizes = [p.numel() + -p.numel() % self.ALIGNMENT for p in parameters]
+        self.size = sum(self.sizes)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pieces = zip(self.parameters, flat[: self.size].split(self.sizes), strict=True)
+        return [piece.as_strided(parameter.shape, parameter.stride()) for parameter, piece in pieces]
+
+    @torch.no_grad()
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        flat = self.parameters[0].new_zeros(self.size)
+        for view, tensor in zip(self.views(flat), tensors, strict=True):
+            view.copy_(tensor)
+        return flat
+
+    def new_gradient(self, extra: int = 0) -> Tensor:
+        """Zeros, into which backward passes will add the parameters' gradients, and `extra` more."""
+        flat = self.parameters[0].new_zeros(self.size + extra)
+        for parameter, view in zip(self.parameters, self.views(flat), strict=True):
+            parameter.grad = view
+        return flat
+
+
 class GradientMessage:
     """One buffer for some parameters' gradients and a step's figures, so that they travel together."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], figures: int, device: torch.device) -> None:
-        sizes = [parameter.numel() for parameter in parameters]
-        dtype = parameters[0].dtype if parameters else torch.float32
-        self.buffer = torch.zeros(sum(sizes) + figures, dtype=dtype, device=device)
-        *pieces, self.figures = self.buffer.split([*sizes, figures])
-        for parameter, piece in zip(parameters, pieces, strict=True):
-            parameter.grad = piece.as_strided(parameter.shape, parameter.stride())
+        self.buffer = (
+            Layout(parameters).new_gradient(figures) if parameters else torch.zeros(figures, device=device)
+        )
+        self.figures = self.buffer[-figures:]
 
 
 class DataParallel(Engine):
@@ -89,10 +122,7 @@ class DataParallel(Engine):
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
         for part in parts:
-            with self.world.autocast():
-                figures = part()
-            figures[0].backward()
-            self.message.figures.add_(figures.detach())
+            self.backward(part, self.message)
         self.world.sum(self.message.buffer)
         for optimizer in (self.update.optimizer, self.update.head):
             if optimizer:
@@ -120,5 +150,16 @@ class DataParallel(Engine):
         self.update.optimizer.load_state_dict(self.update.optimizer.state_dict() | {"state": nested})
 
 
+def check_engine(settings: Settings, world: World) -> None:
+    if settings.engine == "deepspeed":
+        from dist_msml.training.deepspeed_engine import check_deepspeed
+
+        check_deepspeed(settings.deepspeed, world.device)
+
+
 def build_engine(update: Update, world: World, settings: Settings) -> Engine:
+    if settings.engine == "deepspeed" and update.optimizer:  # a head alone leaves DeepSpeed nothing to do
+        from dist_msml.training.deepspeed_engine import DeepSpeed
+
+        return DeepSpeed(update, world, settings.deepspeed)
     return DataParallel(update, world)

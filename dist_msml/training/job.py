@@ -41,9 +41,8 @@ class Job:
         return self.state.progress
 
     def log(self, row: dict[str, Any]) -> None:
-        if self.metrics and self.tracker:
+        if self.metrics:
             self.metrics.append(row)
-            self.tracker.log(row)
 
     def save(self, model: nn.Module, engine: Engine | None = None) -> None:
         """Replace the checkpoint, unless that would replace good weights with broken ones."""

@@ -60,11 +60,12 @@ class Loop:
         self.clock, self.clocked_step = time.perf_counter(), self.progress.step
 
     def run(self) -> None:
-        try:
-            self._steps()
-        except Stopped:
-            self._save()
-            raise
+        with self.job.stop.deferred():
+            try:
+                self._steps()
+            except Stopped:
+                self._save()
+                raise
 
     def _steps(self) -> None:
         progress, phase, every = self.progress, self.phase, self.job.settings.train

@@ -16,6 +16,7 @@ from dist_msml.models.weights import weights_file
 from dist_msml.run_folder import RunFolder
 from dist_msml.settings import Settings
 from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
+from dist_msml.training.engine import check_engine
 from dist_msml.training.tensor_file import load_tensors
 from dist_msml.training.world import World
 
@@ -86,12 +87,15 @@ def open_data(settings: Settings) -> Dataset:
 
 
 def make_plan(settings: Settings, world: World) -> Plan:
+    check_engine(settings, world)
     dataset = open_data(settings)
     settings = replace(settings, preprocessing(settings))
     if not settings.run.dir:
         # Named by what it computes: the same command finds it again, and another command does not.
         name = f"{settings.name}-{os.environ.get('WANDB_RUN_ID') or fingerprint(settings, dataset.data_hash)}"
         settings = replace(settings, {"run.dir": str(Path("runs") / name)})
+    elif "WANDB_SWEEP_ID" in os.environ and (trial := os.environ.get("WANDB_RUN_ID")):
+        settings = replace(settings, {"run.dir": str(Path(settings.run.dir) / trial)})
     _check_data(settings, dataset, world)
     plan = Plan(settings, dataset, build_method(settings, pretrained=_reads_outside_weights(settings)))
     _check_method(plan, world)

@@ -52,7 +52,9 @@ def train(settings: Settings) -> dict[str, Any]:
                     results = _Run(job, plan).finish()
             finally:
                 if job.tracker:
-                    job.tracker.finish(results)
+                    job.tracker.finish(
+                        "finished" if results else "stopped" if job.stop.received else "failed"
+                    )
         world.say(f"{headline(results)}\nResults: {folder.results}")
         return results
 

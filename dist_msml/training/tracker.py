@@ -1,29 +1,53 @@
-"""Weights & Biases, from rank 0."""
+"""Weights & Biases, from rank 0. A process of its own copies the run folder there: see wandb_mirror.py.
+
+Training never waits for that process, so a W&B that is slow, unreachable or broken costs it nothing.
+"""
 
 import os
-from typing import Any
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Literal
 
+from dist_msml.errors import say
 from dist_msml.run_folder import RunFolder
 from dist_msml.settings import Settings
+
+Outcome = Literal["finished", "stopped", "failed"]
+
+#: Seconds that W&B gets to finish. A launcher kills a job 30 seconds after it has asked it to stop.
+PATIENCE: dict[Outcome, float] = {"finished": 45, "stopped": 10, "failed": 10}
 
 
 class Tracker:
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
-        self.run: Any = None
-        mode = (
-            os.environ.get("WANDB_MODE", "offline") if settings.wandb.mode == "auto" else settings.wandb.mode
-        )
+        self.folder, self.log = folder, folder.path / "wandb" / "mirror.log"
+        self.process: subprocess.Popen[bytes] | None = None
+        mode = os.environ.get("WANDB_MODE") if settings.wandb.mode == "auto" else settings.wandb.mode
         if mode == "disabled":
             return
-        import wandb
+        try:
+            self.log.parent.mkdir(exist_ok=True)
+            with self.log.open("ab") as log:
+                self.process = subprocess.Popen(
+                    # -P: a folder named wandb in the working directory must not be imported.
+                    [sys.executable, "-Pm", "dist_msml.training.wandb_mirror", "--follow", "--", folder.path],
+                    stdin=subprocess.PIPE,
+                    stdout=2,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            say(f"W&B did not start, and training goes on without it: {error}")
 
-        self.run = wandb.init(mode=mode, dir=folder.path, config=settings.model_dump())  # type: ignore[arg-type]
-
-    def log(self, row: dict[str, Any]) -> None:
-        if self.run:
-            self.run.log({f"{row['phase']}/{key}": value for key, value in row.items() if key != "phase"})
-
-    def finish(self, results: dict[str, Any] | None) -> None:
-        if self.run:
-            self.run.summary.update(results or {})
-            self.run.finish()
+    def finish(self, outcome: Outcome) -> None:
+        if not self.process:
+            return
+        try:
+            self.process.communicate(outcome.encode(), PATIENCE[outcome])
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.wait():
+            say(f"W&B's copy of this run may be incomplete: see {self.log}. {self.folder.metrics} is whole.")

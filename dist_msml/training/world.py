@@ -110,7 +110,7 @@ def single_process(settings: Settings, local_rank: int = 0) -> World:
 
 @contextmanager
 def join_world(settings: Settings) -> Iterator[World]:
-    """Join the ranks that a launcher started, if one did."""
+    """Join the ranks that a launcher started, if one did. A caller's own process group is used and kept."""
     alone = single_process(settings, int(os.environ.get("LOCAL_RANK", 0)))
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield alone
@@ -118,12 +118,31 @@ def join_world(settings: Settings) -> Iterator[World]:
     on_gpu = alone.device.type == "cuda"
     local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
     sharing = -(-local // torch.cuda.device_count()) if on_gpu else local
-    if on_gpu and sharing == 1:
-        dist.init_process_group("nccl", device_id=alone.device)
-        control = dist.new_group(backend="gloo")
-    else:  # NCCL refuses two ranks on one GPU
-        dist.init_process_group("gloo")
-        control = dist.group.WORLD
-    yield World(alone.device, alone.bf16, dist.get_rank(), dist.get_world_size(), sharing, control)
-    dist.barrier(group=control)
-    dist.destroy_process_group()
+    ours = not dist.is_initialized()
+    with _lost_ranks_reported():
+        if ours:
+            _connect(alone.device if on_gpu and sharing == 1 else None)  # NCCL refuses two ranks on one GPU
+        control = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        yield World(alone.device, alone.bf16, dist.get_rank(), dist.get_world_size(), sharing, control)
+        dist.barrier(group=control)
+    if ours:
+        dist.destroy_process_group()
+
+
+def _connect(gpu: torch.device | None) -> None:
+    dist.init_process_group("nccl" if gpu else "gloo", device_id=gpu)
+
+
+@contextmanager
+def _lost_ranks_reported() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Gloo raises a plain RuntimeError, and names its source file.
+        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            raise
+        cause = str(error).splitlines()[0].split("] ", 1)[-1].split(". ")[0]
+        raise UserError(
+            f"rank {os.environ['RANK']} lost contact with another rank ({cause}). "
+            "The same command resumes the run from its last checkpoint."
+        ) from None
