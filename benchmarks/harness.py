@@ -1,0 +1,145 @@
+"""Times rivals side by side, and reports them as Markdown or JSON.
+
+    rows = compare("adapt_head 5-way", {"ours": ours, "plain": plain}, device)
+    report(rows, device, json_path)
+
+Check that the rivals agree before timing them. Put ours first: the others are given as multiples of it.
+"""
+
+import ctypes
+import dataclasses
+import gc
+import importlib.metadata
+import json
+import math
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    work: str
+    rival: str
+    median_ms: float
+    spread: float  # the interquartile range, as a share of the median
+    ratio: float  # its time over the first rival's: the median over the rounds
+    peak_mb: float | None  # beyond what was held before the call
+    rounds: int
+
+
+def compare(
+    work: str,
+    rivals: Mapping[str, Work],
+    device: torch.device | str,
+    *,
+    rounds: int = 7,
+    warmup: int = 1,
+    sample_seconds: float = 0.02,
+) -> list[Row]:
+    """Time the rivals in turn, round after round, so that a busy machine slows them alike.
+
+    Each is first called `warmup` times, then once for its peak memory. A quick one is repeated within
+    each round until that takes `sample_seconds`.
+    """
+    device = torch.device(device)
+    peaks, calls = {}, {}
+    for name, run in rivals.items():
+        for _ in range(warmup):
+            run()
+        peaks[name], once = _peak_and_seconds(run, device)
+        if once < sample_seconds:  # a single call on trimmed memory is no guide to a quick one's time
+            once = seconds(run, device, calls=3)
+        calls[name] = math.ceil(sample_seconds / once) if sample_seconds else 1
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, run in rivals.items():
+            samples[name].append(seconds(run, device, calls[name]))
+    first = next(iter(samples.values()))
+    rows = []
+    for name, times in samples.items():
+        low, median, high = statistics.quantiles(times, method="inclusive") if rounds > 1 else times * 3
+        ratio = statistics.median(own / base for own, base in zip(times, first, strict=True))
+        rows.append(Row(work, name, median * 1e3, (high - low) / median, ratio, peaks[name], rounds))
+    return rows
+
+
+def seconds(run: Work, device: torch.device, calls: int = 1) -> float:
+    """The mean time of a call, including the device's share."""
+    _synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    _synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _peak_and_seconds(run: Work, device: torch.device) -> tuple[float | None, float]:
+    """One call's peak in MB: of tensors on a GPU, and of resident memory on a CPU under Linux."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        took = seconds(run, device)
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6, took
+    try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the call reuses freed pages, and seems to need none
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    except OSError:
+        return None, seconds(run, device)
+    before = _high_water_mark()
+    took = seconds(run, device)
+    return max(0, _high_water_mark() - before) / 1e6, took
+
+
+def _high_water_mark() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def environment(device: torch.device | str) -> dict[str, str]:
+    """The hardware and the versions that a figure belongs to."""
+    cpuinfo = Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    found = {
+        "cpu": f"{models[0] if models else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})",
+        "threads": str(torch.get_num_threads()),
+    }
+    if torch.device(device).type == "cuda":
+        found |= {"gpu": torch.cuda.get_device_name(device), "cuda": str(torch.version.cuda)}
+    found |= {"python": platform.python_version(), "torch": str(torch.__version__)}
+    return found | {"triton": package.version for package in importlib.metadata.distributions(name="triton")}
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    lines = ["| work | rival | median ms | spread | ratio | peak MB |", "|---|---|--:|--:|--:|--:|"]
+    for row in rows:
+        median = f"{row.median_ms:,.0f}" if row.median_ms >= 100 else f"{row.median_ms:.3g}"
+        peak = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
+        lines.append(
+            f"| {row.work} | {row.rival} | {median} | {row.spread:.0%} | {row.ratio:.2f}x | {peak} |"
+        )
+    return "\n".join(lines)
+
+
+def report(rows: Sequence[Row], device: torch.device | str, json_path: Path | None = None) -> None:
+    """Print the table, and append to `json_path` a line for each row, with the hardware and versions."""
+    setting = environment(device)
+    print(
+        ", ".join(f"{key} {value}" for key, value in setting.items()), markdown(rows), sep="\n\n", flush=True
+    )
+    if json_path:
+        json_path.parent.mkdir(parents=True, exist_ok=True)
+        with json_path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(dataclasses.asdict(row) | setting) + "\n" for row in rows)
