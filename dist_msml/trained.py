@@ -36,29 +36,34 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
     folder.require_finished()
     original, settings = folder.settings(), folder.settings(overrides)
     changed = differences(original, settings)
-    if idle := [key for key in changed if key.startswith(TRAINING_ONLY)]:
-        raise UserError(f"{', '.join(idle)}: only training uses this, and the run has finished")
-    if "seed" in changed:
-        raise UserError("seed: only training uses this; eval.seed chooses other episodes")
+    _check_effective(original, changed)
     weights, facts = load_tensors(folder.model)
     # A learned head has the ways that it was trained with.
     method = build_method(settings.model_copy(update={"episode": original.episode}), pretrained=False)
     fresh = method.state_dict()
-    if "method.name" in changed:  # another method, on this run's backbone
+    # A user's method is the same one after its file has moved.
+    if len({each.method.name.rpartition(":")[2] for each in (original, settings)}) > 1:
         weights = fresh | {name: value for name, value in weights.items() if name.startswith("backbone.")}
-    elif any(key.startswith("method.") for key in changed):
-        # What the run never learned follows the settings, and what the settings leave out is dropped.
-        fixed = {name for name, p in method.named_parameters() if not p.requires_grad}
-        fixed -= set(method.backbone.state_dict(prefix="backbone."))
-        weights = {name: value for name, value in weights.items() if name in fresh} | {
-            n: fresh[n] for n in fixed
-        }
+    elif any(key.startswith("method.") and key != "method.name" for key in changed):
+        # What the method never learned follows the settings.
+        own = method.named_parameters(recurse=False)
+        weights |= {name: fresh[name] for name, parameter in own if not parameter.requires_grad}
     if misfits := [name for name in fresh if name not in weights or weights[name].shape != fresh[name].shape]:
         raise UserError(
             f"the weights in {folder.model} do not fit {', '.join(changed) or 'this code'}: {misfits[0]}"
         )
     method.load_state_dict({name: weights[name] for name in fresh})
     return TrainedRun(settings, method, Provenance(**facts), read_json(folder.results)["data_hash"])
+
+
+def _check_effective(original: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
+    if "seed" in changed:
+        raise UserError("seed: only training uses this; eval.seed chooses other episodes")
+    # These are only where a learned value started.
+    starts = ["method.feature_length"] if None not in changed.get("method.feature_length", [None]) else []
+    starts += ["method.step_size", "method.step_schedule"] if original.method.learn_step_size else []
+    if idle := [key for key in changed if key.startswith((*TRAINING_ONLY, *starts))]:
+        raise UserError(f"{', '.join(idle)}: only training uses this, and the run has finished")
 
 
 def score_again(run: TrainedRun, world: World) -> dict[str, Any]:

@@ -24,6 +24,10 @@ from dist_msml.training.world import World
 CURVE_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 
 
+class NotFiniteError(UserError):
+    """A score would be meaningless."""
+
+
 @dataclass(frozen=True)
 class Scores:
     """Each episode's accuracy in percent."""
@@ -87,7 +91,7 @@ class Scorer:
                 bar.update(min(len(chunk) * self.world.size, self.count - bar.n))
         *correct, cosine, losses = self.world.sum(table).double().cpu().numpy()
         if broken := np.count_nonzero(~np.isfinite(losses)):
-            raise UserError(
+            raise NotFiniteError(
                 f"the loss is not finite on {broken} of {self.count} {self.split} episodes. "
                 "Try a lower method.step_size or train.lr, method.feature_length=10, or method.retract=true."
             )

@@ -90,6 +90,8 @@ def make_plan(settings: Settings, world: World) -> Plan:
     check_engine(settings, world)
     dataset = open_data(settings)
     settings = replace(settings, preprocessing(settings))
+    if (folder := Path(settings.data.path or "").expanduser()).is_dir() and not dataset.synthetic:
+        settings = replace(settings, {"data.path": str(folder.absolute())})  # `evaluate` may run elsewhere
     if not settings.run.dir:
         # Named by what it computes: the same command finds it again, and another command does not.
         name = f"{settings.name}-{os.environ.get('WANDB_RUN_ID') or fingerprint(settings, dataset.data_hash)}"

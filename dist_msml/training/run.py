@@ -2,14 +2,14 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
 
 from dist_msml.data.pool import Pool
 from dist_msml.evaluation.results import headline, summarise
-from dist_msml.evaluation.scoring import Scorer, ci95
+from dist_msml.evaluation.scoring import NotFiniteError, Scorer, ci95
 from dist_msml.evaluation.transfer import transfer_accuracy
 from dist_msml.memory import scoring_budget, training_budget
 from dist_msml.methods import Method
@@ -128,23 +128,26 @@ class _Run:
 
     def _meta_train(self) -> None:
         job, settings = self.job, self.settings
+        if not settings.train.steps:
+            return
         scorer = None
-        if self.plan.validates(self.progress.provenance) and settings.train.steps:
-            scorer = Scorer(
-                job.dataset, "val", settings.eval.val_episodes, settings, self.world, job.stop.check
-            )
-        if settings.train.steps:
-            validate = (lambda: self._validate(scorer)) if scorer else (lambda: None)
-            Loop(
-                job, MetaTraining(self.method, self.pool, settings, self.world, validate, job.stop.check)
-            ).run()
+        if self.plan.validates(self.progress.provenance):
+            scorer = self._scorer("val", settings.eval.val_episodes)
+        validate = partial(self._validate, scorer)
+        Loop(job, MetaTraining(self.method, self.pool, settings, self.world, validate, job.stop.check)).run()
 
-    def _validate(self, scorer: Scorer) -> None:
+    def _scorer(self, split: str, episodes: int) -> Scorer:
+        return Scorer(self.job.dataset, split, episodes, self.settings, self.world, self.job.stop.check)
+
+    def _validate(self, scorer: Scorer | None) -> None:
         progress, step = self.progress, self.progress.step
         due = step % self.settings.eval.val_every == 0 or step == self.settings.train.steps
-        if not due or progress.validated_step == step:
+        if not (scorer and due) or progress.validated_step == step:
             return
-        scores = scorer.score(self.method)
+        try:
+            scores = scorer.score(self.method)
+        except NotFiniteError:
+            raise self.job.diverged("validation loss is") from None
         accuracy = float(scores.final.mean())
         row = {
             "phase": "val",
@@ -166,9 +169,7 @@ class _Run:
     def _test(self) -> dict[str, Any]:
         job, settings, progress = self.job, self.settings, self.progress
         self.method.load_state_dict(self.method.state_dict() | job.state.best)
-        scorer = Scorer(
-            job.dataset, settings.eval.split, settings.eval.episodes, settings, self.world, job.stop.check
-        )
+        scorer = self._scorer(settings.eval.split, settings.eval.episodes)
         scores = scorer.score(self.method)
         results = summarise(scores, self.method, job.dataset, settings, progress.provenance) | {
             "step": progress.step if progress.best_step is None else progress.best_step,

@@ -1,0 +1,46 @@
+"""Trains every case below into FOLDER/<case>, in one launch: `ranks_main.py FOLDER`."""
+
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from tests.support import tiny_run
+
+NO_PRETRAINING = ("pretrain.epochs=0",)
+WHOLE_NETWORK = (
+    *NO_PRETRAINING,
+    "method.name=metasgd",
+    "method.head_start=learned",
+    "method.feature_length=None",
+)
+ONE_STEP = ("method.steps=1", "method.stages=None", "method.stage_weights=None", "method.geometry=euclidean")
+CASES = {
+    "both_phases": ("pretrain.parts=2", "pretrain.lr=0.01", "pretrain.transfer_check=true"),
+    "msml_paper": (*NO_PRETRAINING, "method.head_start=learned", "model.norm=batch", "train.backbone=subset"),
+    "idle_ranks": (*NO_PRETRAINING, "train.tasks_per_step=1", "model.norm=support"),
+    "uneven_parts": (*NO_PRETRAINING, "train.tasks_per_step=7", "train.tasks_per_part=2"),
+    "fixed_features": (*NO_PRETRAINING, "train.backbone=none", "model.dropout=0", "train.augment.rotate=0"),
+    "anil": (
+        *NO_PRETRAINING,
+        "method.geometry=euclidean",
+        "method.multi_stage=false",
+        "method.head_start=learned",
+    ),
+    "protonet": (*NO_PRETRAINING, "method.name=protonet"),
+    "metasgd": (*WHOLE_NETWORK, *ONE_STEP, "method.learn_step_size=true", "model.norm=support"),
+    "weighted": (*WHOLE_NETWORK, *ONE_STEP, "method.learn_step_size=true", "method.prior_weight=1-alpha"),
+    "maml": (*WHOLE_NETWORK, *ONE_STEP, "model.norm=batch"),
+    "fomaml": (*WHOLE_NETWORK, *ONE_STEP, "method.second_order=false"),
+}
+
+
+def train_all(folder):
+    for case, overrides in CASES.items():
+        tiny_run(Path(folder) / case, "train.steps=3", *overrides)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    train_all(sys.argv[1])
+    dist.destroy_process_group()
