@@ -16,14 +16,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_msml.errors import UserError
 from dist_msml.settings import DeepSpeedSettings
 from dist_msml.training.deepspeed_config import deepspeed_config
 from dist_msml.training.engine import Engine, GradientMessage, Layout, Part, Update, parameters_of
-from dist_msml.training.world import World
+from dist_msml.training.world import World, join_alone
 
 
 class _FlatParameters(nn.Module):
@@ -139,9 +138,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 def _initialize(module: nn.Module, optimizer: Any, config: dict[str, Any], world: World) -> Any:
     deepspeed = _import_deepspeed(world.device)
     os.environ.setdefault("LOCAL_RANK", "0")
-    if not dist.is_initialized():  # one process, with no launcher
-        backend = "nccl" if world.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    join_alone(world.device)
     placement = SimpleNamespace(device_rank=world.device.index or 0)
     with redirect_stdout(sys.stderr):
         return deepspeed.initialize(placement, module, optimizer, config=config)[0]

@@ -1,5 +1,6 @@
 """The processes of a job: who this one is, its device, and how they talk."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -127,6 +128,14 @@ def join_world(settings: Settings) -> Iterator[World]:
         dist.barrier(group=control)
     if ours:
         dist.destroy_process_group()
+
+
+def join_alone(device: torch.device) -> None:
+    """Make a process group of one, where no launcher has made any."""
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def _connect(gpu: torch.device | None) -> None:
