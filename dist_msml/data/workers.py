@@ -68,4 +68,5 @@ def _follow_parent() -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The parent's handler is not meant for its workers.
     threading.Thread(target=wait, daemon=True).start()
