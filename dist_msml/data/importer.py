@@ -88,6 +88,7 @@ def _given_splits(
         classes = [
             SourceClass(f"{c.split}/{c.name}" if c.split else c.name, c.split, c.images) for c in classes
         ]
+    splits.check_spellings(classes)
     if options.class_lists:
         lists = {split: Blob(str(path), str(path)) for split, path in options.class_lists.items()}
         return splits.apply_lists(classes, lists, notes)
@@ -167,5 +168,5 @@ def _summary(manifest: Manifest, out: Path) -> list[str]:
             + (f"train with episode.ways={ways}." if ways > 1 else "an episode needs at least 2.")
         )
     if absent := [split for split in SPLITS if split not in manifest.splits]:
-        lines.append(f"There is no {' or '.join(absent)} split.")
+        lines.append(f"There is no {' or '.join(absent)} split. --split-by-class deals the classes out anew.")
     return lines

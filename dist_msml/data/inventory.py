@@ -102,7 +102,7 @@ def _check(blobs: list[Blob], shorter_side: int) -> list[_Checked | str]:
         except UserError as error:
             results.append(str(error))
         except OSError as error:
-            results.append(f"{blob.name} cannot be read: {error.strerror}")
+            results.append(f"{blob.name} cannot be read: {error.strerror or error}")
         else:
             converted = None if stored.content is content else stored.content
             results.append(_Checked(hash_pixels(stored.image), stored.extension, converted, stored.shrunk))

@@ -1,6 +1,7 @@
 """Which class goes to which split. Few-shot results mean something only if no class is in two."""
 
 import hashlib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -20,6 +21,19 @@ def pooled(classes: list[SourceClass]) -> list[SourceClass]:
     for c in classes:
         images[c.name] += c.images
     return [SourceClass(name, None, blobs) for name, blobs in images.items()]
+
+
+def check_spellings(classes: list[SourceClass]) -> None:
+    """`Cat` and `cat` are likely one class, and could land in two splits. Letters such as A and a are two."""
+    first: dict[str, SourceClass] = {}
+    for c in classes:
+        folded = unicodedata.normalize("NFKC", c.name).casefold().strip().rstrip(".")
+        twin = first.setdefault(folded, c)
+        if twin.name != c.name and len(c.name.rpartition("/")[2]) > 1:
+            raise UserError(
+                f"'{twin.name}' ({twin.images[0].name}) and '{c.name}' ({c.images[0].name}) look like one "
+                "class. Spell them alike if they are, or tell them apart by more than case or a full stop."
+            )
 
 
 def check_given_splits(classes: list[SourceClass]) -> None:

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -31,7 +32,14 @@ def parallel_map(function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iter
         return
     executor = _executor(workers)
     try:
-        yield from executor.map(function, jobs)
+        # Only so many jobs run ahead, so that results cannot pile up in memory behind a slow disk.
+        running: deque[Future[Result]] = deque()
+        for job in jobs:
+            running.append(executor.submit(function, job))
+            if len(running) > 8 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
     except BrokenExecutor:
         raise UserError("a process that was reading images was killed; is memory short?") from None
     finally:

@@ -175,7 +175,7 @@ def _write_shards(
 
 
 def _write_shard(job: _ShardJob) -> Shard:
-    with job.path.open("w+b", buffering=2**20) as file:
+    with open(job.path, "w+b") as file:
         with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for row, (label, image) in enumerate(job.samples, job.first_row):
                 for extension, content in ((image.extension, image.blob.read()), ("cls", b"%d" % label)):
@@ -193,13 +193,12 @@ def _publish(manifest: Manifest, old: Manifest | None, scratch: Path, out: Path)
     """The old set stays whole until the new manifest replaces its own, in one step."""
     files = {shard.file for shard in manifest.shards}
     old_files = {shard.file for shard in old.shards} if old else set()
+    path, text = out / MANIFEST, manifest.model_dump_json(indent=1) + "\n"
     try:
         for file in files:
             (scratch / file).replace(out / file)
-        write_text(out / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
-    except OSError:
-        for file in files - old_files:
+        write_text(path, text)
+    finally:
+        published = path.exists() and path.read_bytes() == text.encode()
+        for file in old_files - files if published else files - old_files:
             (out / file).unlink(missing_ok=True)
-        raise
-    for file in old_files - files:
-        (out / file).unlink(missing_ok=True)

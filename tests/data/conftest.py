@@ -1,4 +1,3 @@
-import os
 import threading
 from collections import Counter
 from functools import partial
@@ -25,13 +24,6 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def two_workers(monkeypatch):
     monkeypatch.setattr(workers, "usable_cores", lambda: 2)
-
-
-@pytest.fixture
-def real_data():
-    if not os.environ.get("DIST_MSML_TEST_DATA"):
-        pytest.skip("DIST_MSML_TEST_DATA does not name the folder of real data")
-    return Path(os.environ["DIST_MSML_TEST_DATA"])
 
 
 @pytest.fixture

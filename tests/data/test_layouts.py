@@ -86,6 +86,7 @@ def test_lists_as_spreadsheets_save_them(header, row, tmp_path, prepare, expecte
         ("filename,label\nva0_0.png,va0\ngone.png,va0", "gone.png ("),
         ("filename,label\nva0_0.png,", "val.csv, line 2: the label is empty"),
         ("filename,label\ntr0_0.png,va0", "tr0_0.png is already listed"),
+        ("filename,label\nva0_0.png,va0\nva0_1.png,VA0", "look like one class"),
         ("filename,label\n", "val.csv lists no images"),
         ("va0_0.png,va0", "val.csv needs a header"),
         ("filename,label".encode("utf-16"), "val.csv is not UTF-8"),
@@ -235,3 +236,22 @@ def test_sources_that_hold_nothing(tmp_path, refused):
     assert "does not exist" in refused(tmp_path / "absent")
     assert "is not a folder, a zip" in refused(put(tmp_path / "a.rar", "x"))
     assert "found no images" in refused(put(tmp_path / "empty" / "notes.md", "x").parent)
+
+
+def test_class_folders_outrank_notes_and_predictions(tmp_path, prepare):
+    classes = plain_classes(6)
+    source = layouts.class_folders(tmp_path / "source", classes)
+    clean = prepare(source)
+    rows = [f"{label}/{i}.png,tr0,0.5" for label, i, _ in layouts.samples(classes)]
+    put(source / "guesses.csv", "\n".join(["path,label,probability", *rows]))
+    put(source / "notes.csv", "filename,label\ncafé.png,blurred".encode("cp1252"))
+    assert prepare(source).data_hash == clean.data_hash
+
+
+def test_one_list_of_labels_is_split_by_class(tmp_path, prepare, refused):
+    classes = plain_classes(6)
+    source = layouts.flat_with_lists(tmp_path / "source", {"labels": classes})
+    plain = prepare(layouts.class_folders(tmp_path / "plain", classes))
+    assert prepare(source).data_hash == prepare(source, source / "labels.csv").data_hash == plain.data_hash
+    put(source / "labels.csv", "Datei,Klasse")
+    assert "labels.csv needs a header" in refused(source)

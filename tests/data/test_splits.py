@@ -140,3 +140,10 @@ def test_real_mini_imagenet_lists_give_the_published_split(real_data):
         "val": (16, "n01855672", "5124b4fd"),
         "test": (20, "n01930112", "460d8d79"),
     }
+
+
+def test_a_split_folder_with_an_unusual_name_makes_no_second_class(tmp_path, prepare, refused):
+    splits = {"train": plain_classes(6), "holdout": pictures(6, seed=1)["train"]}
+    source = layouts.split_folders(tmp_path / "source", splits)
+    assert "--class-level 2" in refused(source)
+    assert set().union(*members(prepare(source, "--class-level", 2)).values()) == set(splits["train"])

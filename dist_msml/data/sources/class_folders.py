@@ -82,6 +82,8 @@ def _unwrapped(folders: Files) -> Files:
 
 
 def _add_classes(found: Found, split: str | None, folders: Files, class_level: int | None) -> None:
+    if not class_level:
+        _check_no_hidden_splits(folders)
     for folder, blobs in folders.items():
         if class_level:
             if len(folder) >= class_level:
@@ -99,6 +101,18 @@ def _add_classes(found: Found, split: str | None, folders: Files, class_level: i
             found.notes.append(
                 f"Each innermost folder, such as '{'/'.join(folder)}', is a class. "
                 "To join them by the name of one level of folders, use --class-level."
+            )
+
+
+def _check_no_hidden_splits(folders: Files) -> None:
+    """train/cat and holdout/cat are one class, though only one of the two folders has a split's name."""
+    in_split = {f[-1]: f for f in folders if len(f) > 1 and f[-2].lower() in SPLIT_WORDS}
+    for folder in folders:
+        twin = in_split.get(folder[-1])
+        if twin and len(folder) > 1 and not split_in(folder[-2]):
+            raise UserError(
+                f"'{'/'.join(twin)}' and '{'/'.join(folder)}' look like one class in two splits. "
+                f"Add --class-level {len(twin)} to pool such folders and split by class."
             )
 
 

@@ -50,6 +50,8 @@ def _read_layout(tree: Tree, named: set[str], class_level: int | None) -> tuple[
         return read_pickles(files, tree.spool), {}
     if 2 * sum(map(len, labels.values())) > count:
         return read_web_shards(tree, images, labels), {}
+    if not images:
+        return Found("nothing"), {}
     if not named and (found := read_split_folders(images, class_level) or read_omniglot(images)):
         return found, {}
     tables, class_lists = _sort_lists(tree.select(LIST_SUFFIXES), named, images)
@@ -63,31 +65,40 @@ def _read_layout(tree: Tree, named: set[str], class_level: int | None) -> tuple[
 
 def _sort_lists(files: Files, named: set[str], images: Files) -> tuple[list[Table], dict[str, Blob]]:
     """Tell lists of images and lists of classes from each other, and from text that has no bearing."""
-    by_split, others, class_lists = [], [], {}
-    for blob, split in with_splits(files):
-        if named and os.path.normpath(blob.name) not in named:
+    tables, class_lists, unknown = [], {}, []
+    for path, (blob, split) in {os.path.normpath(b.name): (b, s) for b, s in with_splits(files)}.items():
+        if named and path not in named:
             continue
-        if not named and not split and suffix(blob.name) == ".txt":
-            continue
-        table = find_table(blob, split)
-        stem = os.path.splitext(os.path.basename(blob.name))[0].lower()
-        if table and (named or split or table.columns[2] is not None):
-            by_split.append(table)
-        elif table:
-            others.append(table)
-        elif split and (named or stem.removesuffix("_classes") in SPLIT_WORDS) and len(images) > 1:
+        if not named and not split:
+            unknown += [blob] if suffix(path) != ".txt" else []
+        elif table := find_table(blob, split):
+            tables.append(table)
+        elif split and len(images) > 1 and (named or _is_split_list(path)):
             class_lists[split] = blob
-        elif named or (split and suffix(blob.name) != ".txt"):
+        elif named or suffix(path) != ".txt":
             raise _no_header(blob)
-    if by_split and class_lists:
-        for blob in class_lists.values():
-            if suffix(blob.name) != ".txt":
-                raise _no_header(blob)
-        class_lists = {}
-    # Beside class folders, a list of a few images is a note or an export, not the labels.
+    for blob in class_lists.values() if tables else ():
+        if suffix(blob.name) != ".txt":
+            raise _no_header(blob)
+    tables = tables or _label_tables(unknown, images)
+    return tables, {} if tables else class_lists
+
+
+def _is_split_list(path: str) -> bool:
+    return Path(path).stem.lower().removesuffix("_classes") in SPLIT_WORDS
+
+
+def _label_tables(blobs: list[Blob], images: Files) -> list[Table]:
+    """Of lists whose names say nothing, those that label the images."""
+    if len(images) == 1:  # There are no class folders to fall back on.
+        tables = [table for blob in blobs if (table := find_table(blob, None))]
+        if blobs and not tables:
+            raise _no_header(blobs[0])
+        return tables
+    # Beside class folders, a list of a few images is a note or an export.
     count = sum(map(len, images.values()))
-    others = [table for table in others if len(images) < 2 or 2 * table.blob.read().count(b"\n") > count]
-    return by_split or others, class_lists
+    long = [blob for blob in blobs if 2 * len(blob.read().splitlines()) > count]
+    return [table for blob in long if (table := find_table(blob, None))]
 
 
 def _no_header(blob: Blob) -> UserError:

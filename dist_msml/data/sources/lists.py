@@ -69,7 +69,7 @@ def find_table(blob: Blob, split: str | None) -> Table | None:
                 next((names.index(header) for header in headers if header in names), None)
                 for headers in (FILE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS)
             )
-            if file is not None and label is not None:
+            if file is not None and label is not None and "probability" not in names:  # Not predictions.
                 return Table(blob, split, delimiter, line, (file, label, part))
     return None
 
@@ -78,7 +78,8 @@ def read_tables(tables: list[Table], images: Files) -> Found:
     found = Found(f"images listed in {some(os.path.basename(table.blob.name) for table in tables)}")
     index = _ImageIndex(images)
     listed: dict[Blob, list[Blob]] = {}
-    missing, repeats = [], 0
+    missing: list[str] = []
+    repeats = 0
     for table in tables:
         found.read.append(table.blob)
         before = len(listed) + len(missing) + repeats
@@ -122,33 +123,34 @@ class _ImageIndex:
     """Finds a listed file by its name, with as many of its folders as the list gives."""
 
     def __init__(self, images: Files) -> None:
+        depth = shared_depth(images)
         self._by_stem: dict[str, list[tuple[Folder, Blob]]] = defaultdict(list)
         for folder, blobs in images.items():
+            inner = folder[depth:]
             for blob in blobs:
-                self._by_stem[_stem(clean_name(os.path.basename(blob.name)))].append((folder, blob))
-        # Names such as 1.jpg recur in every class. Their folder tells them apart without a search.
-        self._by_parent: dict[tuple[str, ...], list[tuple[Folder, Blob]]] = defaultdict(list)
+                self._by_stem[_stem(clean_name(os.path.basename(blob.name)))].append((inner, blob))
+        # Names such as 1.jpg recur in every class. Their last two folders tell them apart without a search.
+        self._by_folder: dict[tuple[str, ...], list[tuple[Folder, Blob]]] = defaultdict(list)
         for stem, entries in self._by_stem.items():
             for entry in entries if len(entries) > 1 else ():
-                self._by_parent[(*entry[0][-1:], stem)].append(entry)
+                for tail in {entry[0][-1:], entry[0][-2:]}:
+                    self._by_folder[(*tail, stem)].append(entry)
 
     def find(self, row: Row) -> list[Blob]:
-        *parents, name = [part for part in re.split(r"[/\\]", row.file) if part not in ("", ".", "..")] or [
-            ""
-        ]
+        *parents, name = [p for p in re.split(r"[/\\]", row.file) if p not in ("", ".", "..")] or [""]
         stem = _stem(name)
         entries = self._by_stem.get(stem, [])
         if len(entries) > 1:
-            hints = parents[-1:] or [
-                row.label,
-                *(w for w, split in SPLIT_WORDS.items() if split == row.split),
-            ]
-            entries = next(filter(None, (self._by_parent.get((hint, stem)) for hint in hints)), entries)
-        if suffix(name) in IMAGE_SUFFIXES:
-            entries = [entry for entry in entries if suffix(entry[1].name) == suffix(name)]
-        depths = [shared_depth([folder[::-1], tuple(parents[::-1])]) for folder, _ in entries]
-        best = max([*depths, 1 if parents else 0])
-        matches = [blob for (_, blob), depth in zip(entries, depths, strict=True) if depth == best]
+            splits = [[word] for word, split in SPLIT_WORDS.items() if split == row.split]
+            tails = [parents[-2:], parents[-1:]] if parents else [[row.label], *splits]
+            entries = next(filter(None, (self._by_folder.get((*tail, stem)) for tail in tails)), entries)
+        # Folders outside those that tell the images apart may differ: lists come from other machines.
+        matches = [
+            blob
+            for folder, blob in entries
+            if all(a == b for a, b in zip(reversed(folder), reversed(parents), strict=False))
+            and (suffix(name) not in IMAGE_SUFFIXES or suffix(name) == suffix(blob.name))
+        ]
         if len(matches) > 1:
             return [blob for blob in matches if clean_name(os.path.basename(blob.name)) == name] or matches
         return matches
