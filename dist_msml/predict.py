@@ -1,0 +1,128 @@
+"""Classify images, given a few labelled ones, and print CSV: path,label,probability."""
+
+import argparse
+import csv
+import io
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dist_msml.errors import UserError, reported_errors, say
+
+if TYPE_CHECKING:
+    from dist_msml.classifier import Classifier
+
+FORMULA = r"\s*[=+\-@]|[\t\r]"  # a spreadsheet would compute a cell that starts so
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="dist-msml predict",
+        usage="%(prog)s RUN_DIR --support DIR IMAGE_OR_DIR... [KEY=VALUE ...]",
+        description=__doc__,
+        epilog="Example: dinov2 --support labelled/ new/ > predictions.csv",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "source", metavar="RUN_DIR", help="a run's folder, a saved classifier, a recipe or a timm model"
+    )
+    parser.add_argument("words", metavar="IMAGE_OR_DIR", nargs="*", help="images, or folders of them")
+    parser.add_argument("--support", metavar="DIR", help="the labelled images, in a folder for each class")
+    parser.add_argument("--save", metavar="FILE", type=Path, help="also save the adapted classifier")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="let a saved classifier import its own method or backbone"
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    overrides = [word for word in arguments.words if re.match(r"[\w.]+=", word) and not os.path.exists(word)]
+    with reported_errors():
+        paths = _find([word for word in arguments.words if word not in overrides])
+        if not (paths or arguments.save):
+            raise UserError("name the images to classify, or a folder of them")
+        classifier = _classifier(arguments, overrides)
+        try:
+            _print(classifier, paths)
+        except BrokenPipeError:  # `| head` has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _find(words: list[str]) -> list[str]:
+    from dist_msml.data.images import find_images
+
+    paths: list[str] = []
+    for word in words:
+        if not os.path.exists(word):
+            raise UserError(f"there is no file or folder {word}")
+        found = [str(path) for path in find_images(word)] if os.path.isdir(word) else [word]
+        if not found:
+            raise UserError(f"there are no images in {word}")
+        paths += found
+    return paths
+
+
+def _classifier(arguments: argparse.Namespace, overrides: list[str]) -> "Classifier":
+    source = Path(arguments.source)
+    saved = source.suffix not in (".yaml", ".yml") and (source.is_file() or source.suffix == ".safetensors")
+    if saved and (arguments.support or any(not word.startswith("device=") for word in overrides)):
+        raise UserError(
+            f"{source} is taken for a saved classifier, which has its support set and settings already. "
+            "To adapt a run, give its folder."
+        )
+    if not (saved or arguments.support):
+        raise UserError("give the labelled images with --support DIR, in a folder for each class")
+    from dist_msml.prediction.inputs import class_folders
+
+    support = {} if saved else class_folders(Path(arguments.support))
+    from dist_msml.classifier import Classifier, check_writable, load  # torch takes seconds to import
+
+    if arguments.save:
+        check_writable(arguments.save)
+    if saved:
+        device = overrides[-1].removeprefix("device=") if overrides else "auto"
+        classifier = Classifier.load(source, device=device, trust_code=arguments.trust_code)
+    else:
+        classifier = load(arguments.source, *overrides).adapt(support)
+    few, many = min(classifier.shots), max(classifier.shots)
+    say(
+        f"{len(classifier.classes)} classes, with {few if few == many else f'{few} to {many}'} image(s) each."
+    )
+    if arguments.save:
+        classifier.save(arguments.save)
+        say(f"Classifier: {arguments.save}")
+    return classifier
+
+
+def _print(classifier: "Classifier", paths: list[str]) -> None:
+    """The readable images get their rows. The others are named, and make the command fail at the end."""
+    faults: list[str] = []
+
+    def unreadable(message: str) -> None:
+        faults.append(message)
+        say(f"error: {message}")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    if paths:
+        table.writerow(["path", "label", "probability"])
+    for place, probabilities in classifier.stream(paths, unreadable):
+        label, probability = classifier.likeliest(probabilities)
+        table.writerow([path_cell(paths[place]), label_cell(str(label)), f"{probability:.4f}"])
+    sys.stdout.flush()
+    if faults:
+        raise UserError(f"{len(faults)} of {len(paths)} images could not be read, and have no row")
+
+
+def path_cell(path: str) -> str:
+    """Still the same path, and never a formula."""
+    return f"./{path}" if re.match(FORMULA, path) else path
+
+
+def label_cell(label: str) -> str:
+    """Never a formula. A signed number is none."""
+    return f"'{label}" if re.match(FORMULA, label) and not re.fullmatch(r"[+-]\d+(\.\d+)?", label) else label
+
+
+if __name__ == "__main__":
+    main()
