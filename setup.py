@@ -15,10 +15,14 @@ setup(
     packages=find_packages(include=["dist_msml*"]) + find_packages("kernels"),
     package_dir={"msml_kernels": "kernels/msml_kernels"},
     # dist_msml/recipes is a link to configs/, so that a recipe has one path, installed or not.
-    package_data={"dist_msml": ["recipes/*.yaml", "py.typed"], "msml_kernels": ["py.typed"]},
+    package_data={
+        "dist_msml": ["recipes/*.yaml", "reporting/*.html", "py.typed"],
+        "msml_kernels": ["py.typed"],
+    },
     install_requires=[
         "deepspeed>=0.20.4; platform_system == 'Linux'",
         "filelock",
+        "jinja2",
         "matplotlib",
         "ninja",
         "numpy>=2",

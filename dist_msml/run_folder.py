@@ -25,6 +25,7 @@ class RunFolder:
         self.pretrained = self.path / "pretrained.safetensors"
         self.model = self.path / "model.safetensors"
         self.episodes = self.path / "episodes.json"
+        self.sample = self.path / "sample.json"
         #: Written last: a run is finished when this exists.
         self.results = self.path / "results.json"
 

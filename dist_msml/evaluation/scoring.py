@@ -45,11 +45,6 @@ class Scores:
         return {str(step): float(values.mean()) for step, values in self.by_step.items()}
 
 
-def ci95(values: np.ndarray) -> float:
-    """Half the width of the 95% interval of the mean. One value says nothing: it gets the whole range."""
-    return float(1.96 * values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 100.0
-
-
 class Scorer:
     """The first `count` episodes of a split. They depend on `eval.seed`, so all runs meet the same ones."""
 

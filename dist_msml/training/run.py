@@ -8,11 +8,13 @@ from typing import Any
 from torch import nn
 
 from dist_msml.data.pool import Pool
+from dist_msml.evaluation.interval import ci95
 from dist_msml.evaluation.results import headline, summarise
-from dist_msml.evaluation.scoring import NotFiniteError, Scorer, ci95
+from dist_msml.evaluation.scoring import NotFiniteError, Scorer
 from dist_msml.evaluation.transfer import transfer_accuracy
 from dist_msml.memory import scoring_budget, training_budget
 from dist_msml.methods import Method
+from dist_msml.reporting.sample import sample_episode
 from dist_msml.run_folder import RunFolder, read_json, write_json
 from dist_msml.settings import Settings
 from dist_msml.training.job import Job
@@ -180,6 +182,7 @@ class _Run:
         def write() -> None:
             save_tensors(job.folder.model, self.method.state_dict(), asdict(progress.provenance))
             write_json(job.folder.episodes, {"accuracy": scores.final.round(4).tolist()})
+            write_json(job.folder.sample, sample_episode(scorer, self.method, job.dataset))
             write_json(job.folder.results, results, indent=2)
 
         self.world.from_leader(write)

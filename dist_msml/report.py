@@ -1,0 +1,75 @@
+"""Compare runs in one self-contained HTML page, and write its table as Markdown and LaTeX."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from dist_msml.errors import UserError, reported_errors, say
+from dist_msml.files import write_text
+
+SIGNATURE = "Written by dist-msml report, which replaces it."
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="dist-msml report",
+        description=__doc__,
+        epilog="Paired differences are against the first run that met the same episodes.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or a folder of runs")
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, default="report.html", help="the page (default: report.html)"
+    )
+    parser.add_argument(
+        "--against", metavar="KEY", help="the setting to plot against (default: the swept one)"
+    )
+    parser.add_argument("--no-images", action="store_true", help="leave out the sample episodes' images")
+    arguments = parser.parse_intermixed_args(argv)
+    with reported_errors():
+        written = write_report(arguments.runs, arguments.out, arguments.against, not arguments.no_images)
+        say(f"Wrote {', '.join(map(str, written))}")
+
+
+def write_report(
+    folders: Sequence[str | Path], out: Path, against: str | None = None, images: bool = True
+) -> list[Path]:
+    """Write the page to `out`, and beside it the table (.md, .tex) and any sweep's plot (.svg)."""
+    from dist_msml.reporting.runs import read_runs
+    from dist_msml.reporting.sweep import find_sweep
+    from dist_msml.reporting.table import tabulate, to_latex, to_markdown
+
+    page = out / "report.html" if out.is_dir() else out
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out {out}: name the page, ending in .html; the tables are written beside it")
+    runs = read_runs(folders)
+    table, sweep = tabulate(runs), find_sweep(runs, against)
+    from dist_msml.reporting.page import render  # matplotlib takes a while to import
+    from dist_msml.reporting.plots import swept
+
+    plot = (sweep.key, swept(sweep)) if sweep else None
+    texts = {
+        page: render(runs, table, plot, images),
+        page.with_suffix(".md"): to_markdown(table),
+        page.with_suffix(".tex"): to_latex(table),
+    }
+    _write(texts | ({page.with_suffix(".svg"): plot[1]} if plot else {}))
+    for run in runs:
+        for note in run.notes:
+            say(f"{run.name}: {note}")
+    return [*texts, *([page.with_suffix(".svg")] if plot else [])]
+
+
+def _write(texts: dict[Path, str]) -> None:
+    """A report replaces a report, and never a file of the user's that has the same name."""
+    for path in texts:
+        if path.exists() and SIGNATURE.encode() not in path.read_bytes():
+            raise UserError(f"{path} exists, and is not from an earlier report: choose another --out")
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        comment = f"% {SIGNATURE}" if path.suffix == ".tex" else f"\n<!-- {SIGNATURE} -->"
+        write_text(path, f"{text}{comment}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The table of runs, as plain cells, and those cells as Markdown and LaTeX."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from dist_msml.evaluation.interval import ci95
+from dist_msml.reporting.runs import Run
+
+Table = list[list[str]]  # the first row is the header
+NUMERIC = ("Episodes", "Accuracy (%)", "Paired difference", "Gain over cosine")
+LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"},
+    # After the \\ that ends a row, these two would be read as part of it.
+    **{"[": "{[}", "*": "{*}"},
+}
+
+
+def tabulate(runs: Sequence[Run]) -> Table:
+    """A row for each run. A column that is empty in every row is left out."""
+    references: dict[tuple[Any, ...], Run] = {}
+    for run in runs:
+        if run.episodes is not None:
+            references.setdefault(run.episode_key, run)
+    rows = [_row(run, references) for run in runs]
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    return [header, *([row[name] for name in header] for row in rows)]
+
+
+def _row(run: Run, references: dict[tuple[Any, ...], Run]) -> dict[str, str]:
+    settings, results = run.settings, run.results
+    cosine = results.get("cosine_baseline")
+    difference = against = ""
+    if run.episodes is not None and (reference := references[run.episode_key]) is not run:
+        assert reference.episodes is not None
+        shared = min(len(run.episodes), len(reference.episodes))  # episode i is the same in both
+        gains = run.episodes[:shared] - reference.episodes[:shared]
+        difference = f"{gains.mean():+.2f} ± {ci95(gains):.2f}"
+        partly = len(run.episodes) != len(reference.episodes)
+        against = reference.name + (f" (first {shared} episodes)" if partly else "")
+    notes = {
+        "unfinished": not results,
+        "transductive": results.get("transductive"),
+        "outside data": results.get("outside_data"),
+        "synthetic data": results.get("synthetic"),
+    }
+    return {
+        "Run": run.name,
+        "Method": settings.method.name,
+        "Backbone": settings.model.backbone,
+        "Data": f"{results['data']} {results['split']} ({results['data_hash'][:6]})" if results else "",
+        "Task": f"{settings.episode.ways}-way {settings.episode.shots}-shot",
+        "Episodes": str(results.get("episodes", "")),
+        "Accuracy (%)": f"{results['accuracy']:.2f} ± {results['ci95']:.2f}" if results else "",
+        "Paired difference": difference,
+        "Against": against,
+        "Gain over cosine": f"{cosine['gain']:+.2f} ± {cosine['gain_ci95']:.2f}" if cosine else "",
+        "Notes": ", ".join(note for note, holds in notes.items() if holds),
+    }
+
+
+def to_markdown(table: Table) -> str:
+    header, *rows = ([_markdown(cell) for cell in row] for row in table)
+    rule = ["---:" if name in NUMERIC else "---" for name in table[0]]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def to_latex(table: Table) -> str:
+    """It needs no package."""
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in table)
+    columns = "".join("r" if name in NUMERIC else "l" for name in table[0])
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
+    return "\n".join([*lines, "\\end{tabular}\n"])
+
+
+def _markdown(text: str) -> str:
+    # An underscore inside a word marks nothing, and run names are full of them.
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    plain = " ".join(text.split()).translate(str.maketrans(LATEX))
+    return re.sub(r"^-(?=\d)", "$-$", re.sub(r"-(?=-)", "-{}", plain))
