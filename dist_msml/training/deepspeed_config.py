@@ -8,10 +8,9 @@ from typing import Any
 from dist_msml.errors import UserError
 from dist_msml.settings import DeepSpeedSettings
 
-#: The trainer weights its losses for a sum over parts and ranks, and says itself when a step ends.
+#: The trainer weights its losses for a sum over parts and ranks, and adds up the parts itself.
 FIXED = {
     "train_micro_batch_size_per_gpu": 1,
-    "managed_gradient_accumulation": False,
     "gradient_allreduce_op": "sum",
     "gradient_clipping": 0.0,
     "zero_allow_untested_optimizer": True,
@@ -64,8 +63,6 @@ def deepspeed_config(settings: DeepSpeedSettings) -> dict[str, Any]:
     tuning = {key: zero[key] for key in ZERO_TUNING if key in zero}
     # Given a norm that is not finite, ZeRO skips the step in silence, where the run should end.
     tuning |= {"stage": stage, "compute_grad_norm": stage == 0}
-    if stage < 2:
-        tuning["overlap_comm"] = False  # nothing is sent before the step's last backward pass has ended
     return FIXED | {key: own[key] for key in REPORTS if key in own} | {"zero_optimization": tuning}
 
 

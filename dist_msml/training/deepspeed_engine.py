@@ -1,4 +1,4 @@
-"""DeepSpeed, at ZeRO stage 0, 1 or 2: it reduces and accumulates gradients, and shards the optimizer.
+"""DeepSpeed, at ZeRO stage 0, 1 or 2: it reduces the gradients, and shards them and the optimizer.
 
 It is given one flat parameter for each optimizer group, of which the model's parameters are views. So its
 hooks never meet an inner gradient, convolutions keep their memory layout, and every rank sends the same
@@ -11,7 +11,6 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
-from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,16 +57,13 @@ class DeepSpeed(Engine):
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
-        # Stage 2 reduces after every part, so a rank that has run out of parts sends zeros.
-        for part, _ in zip_longest(parts, range(self.update.parts)):
-            gradients = [layout.new_gradient() for layout in self.layouts]
-            if part:
-                self.backward(part, self.message)
-            for parameter in self.named.values():
-                parameter.grad = None
-            with redirect_stdout(sys.stderr):
-                self.engine.backward(self.engine(gradients))
+        # Parts add up here, so that ranks with different numbers of them still reduce once a step.
+        gradients = [layout.new_gradient() for layout in self.layouts]
+        self.accumulate(parts, self.message)
+        for parameter in self.named.values():
+            parameter.grad = None
         with redirect_stdout(sys.stderr):
+            self.engine.backward(self.engine(gradients))
             self.engine.step()
         self.world.sum(self.message.buffer)
         if self.update.head:

@@ -24,14 +24,12 @@ class Update:
     optimizer  works element by element, so an engine may flatten and shard its parameters
     head       works on whole matrices and keeps no state; its parameters must stay as they are
     figures    how many a Part returns
-    parts      the most parts that any rank has in a step; a rank may have fewer, or none
     """
 
     model: nn.Module
     optimizer: Optimizer | None
     head: Optimizer | None
     figures: int
-    parts: int
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
@@ -54,11 +52,13 @@ class Engine(ABC):
                 group["lr"] = rate * factor
         return float(self._rates[0][0].param_groups[0]["lr"])
 
-    def backward(self, part: Part, message: "GradientMessage") -> None:
-        with self.world.autocast():
-            figures = part()
-        figures[0].backward()
-        message.figures.add_(figures.detach())
+    def accumulate(self, parts: Iterable[Part], message: "GradientMessage") -> None:
+        """Add up this rank's gradients and figures. It may have fewer parts than another rank, or none."""
+        for part in parts:
+            with self.world.autocast():
+                figures = part()
+            figures[0].backward()
+            message.figures.add_(figures.detach())
 
     @abstractmethod
     def step(self, parts: Iterable[Part]) -> Tensor:
@@ -121,8 +121,7 @@ class DataParallel(Engine):
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
-        for part in parts:
-            self.backward(part, self.message)
+        self.accumulate(parts, self.message)
         self.world.sum(self.message.buffer)
         for optimizer in (self.update.optimizer, self.update.head):
             if optimizer:

@@ -54,7 +54,7 @@ class MetaTraining(Phase):
         fitting = most if self.fixed_features else tasks_at_once(method, shape, world)
         parts = -(-most // (train.tasks_per_part or fitting))
         self.part_size = -(-most // parts)
-        self.update = Update(method, self._adam(), self._head(), 2 + len(method.stages), parts)
+        self.update = Update(method, self._adam(), self._head(), 2 + len(method.stages))
 
     def validate(self) -> None:
         self._validate()

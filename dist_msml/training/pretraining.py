@@ -46,7 +46,7 @@ class Pretraining(Phase):
             nesterov=True,
             foreach=True,
         )
-        self.update = Update(model, optimizer, head=None, figures=2, parts=pretrain.parts)
+        self.update = Update(model, optimizer, head=None, figures=2)
 
     def rate_factor(self, step: int) -> float:
         return scheduled(self.settings, step, self.steps, self.epoch_steps)
