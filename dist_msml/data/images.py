@@ -62,7 +62,9 @@ def store(content: bytes, name: str, shorter_side: int) -> Stored:
         content = _encode(image, format="JPEG", quality=95, subsampling=0)
         return Stored(content, "jpg", decode(content, name)[0], shrunk=True)
     if extension is None:
-        return Stored(_encode(image, format="PNG", compress_level=1), "png", image)
+        # A small image decodes twice as fast uncompressed, and takes little room either way.
+        level = 0 if image.width * image.height <= 128 * 128 else 1
+        return Stored(_encode(image, format="PNG", compress_level=level), "png", image)
     return Stored(content, extension, image)
 
 
