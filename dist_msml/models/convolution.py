@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_msml.models import winograd
+
 Pair = int | Sequence[int]
 
 
@@ -31,6 +33,9 @@ class Geometry:
         return [value if needed else None for value, needed in zip(found[:2], wanted, strict=True)]
 
 
+PLAIN = Geometry([1, 1], [1, 1], [1, 1], 1)
+
+
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -49,8 +54,10 @@ def conv2d(
         padding = (rows // 2, columns // 2)
     geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
     x, weight = autocast(input), autocast(weight)
+    if weight.dim() == 5 and len(weight) == 1:
+        weight, bias = weight.squeeze(0), None if bias is None else bias.squeeze(0)
     if weight.dim() == 4:
-        result = _Convolution.apply(x, weight, geometry)
+        result = _shared(x, weight, geometry)
         return result if bias is None else result + bias.to(result.dtype)[:, None, None]
     result = _by_task(x.unflatten(0, (len(weight), -1)), weight, geometry)
     if bias is not None:
@@ -68,6 +75,13 @@ def autocast(x: Tensor) -> Tensor:
 
 def _pair(value: Pair) -> list[int]:
     return [value, value] if isinstance(value, int) else [value[0], value[-1]]
+
+
+def _shared(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    if geometry == PLAIN and winograd.suits(x, weight):
+        return winograd.convolve(x, weight)
+    result: Tensor = _Convolution.apply(x, weight, geometry)
+    return result
 
 
 def _by_task(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:

@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_msml.models.convolution import conv2d
-from dist_msml.models.moments import affine, filtered_moments, moments
+from dist_msml.models.moments import affine, moments
+from dist_msml.models.patches import cut_patches, filter_and_pool, filtered_moments
 from dist_msml.models.shared_norm import shared_batch_norm
 
+FEW_IMAGES = 16  # up to here, one call of PyTorch's norm costs less than the calls that avoid it
 MASKS = 1 << 20  # distinct dropout masks for a layer
 
 
@@ -62,8 +64,10 @@ class TaskNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         now = self.scope.current
-        if now.statistics == "task" and now.tasks == 1 and now.reference is None and self.weight.dim() == 1:
-            return F.batch_norm(x, None, None, self.weight, self.bias, training=True, eps=self.eps)
+        if now.statistics == "task" and now.tasks == 1 and now.reference is None:
+            return F.batch_norm(
+                x, None, None, self.weight.flatten(), self.bias.flatten(), training=True, eps=self.eps
+            )
         if now.statistics == "task":
             return affine(x, *self.scale_and_shift(*moments(x, now.tasks, now.reference)))
         if self.weight.dim() == 2:
@@ -144,12 +148,13 @@ class ConvNorm(nn.Module):
         return self._convolve(x, self.weight * scale[..., None, None, None], shift)
 
     def pooled(self, x: Tensor) -> Tensor:
-        """The 2x2 max-pool of `forward`. Under a task's statistics, the norm never touches the full map."""
+        """The 2x2 max-pool of `forward`. Under a task's statistics, the norm skips the full map."""
         norm, now = self.norm, self.norm.scope.current
-        if now.statistics != "task":
-            return F.max_pool2d(self(x), 2)
-        if self.weight.shape[-3:].numel() < self.weight.shape[-4]:
+        if now.statistics == "task" and self.weight.shape[-3:].numel() < self.weight.shape[-4]:
             return self._pooled_from_patches(x, now)
+        few = now.tasks == 1 and now.reference is None and len(x) <= FEW_IMAGES
+        if now.statistics != "task" or few:
+            return F.max_pool2d(self(x), 2)
         # The maximum commutes with a scale that is positive, so the filter takes the scale's sign.
         sign = torch.ones_like(norm.weight).copysign(norm.weight.detach())
         x = self._convolve(x, self.weight * sign[..., None, None, None], None)
@@ -158,18 +163,10 @@ class ConvNorm(nn.Module):
         return affine(F.max_pool2d(x, 2), scale * sign, shift)
 
     def _pooled_from_patches(self, x: Tensor, now: Pass) -> Tensor:
-        """Where a patch is smaller than a pixel of the output, statistics cost less from the patches."""
-        kernel = self.weight.shape[-1]
-        padded = F.pad(x, (self.padding,) * 4)
-        windows = padded.unfold(2, kernel, self.stride).unfold(3, kernel, self.stride)
-        patches = (
-            windows.unflatten(0, (now.tasks, -1)).permute(0, 5, 6, 2, 1, 3, 4).flatten(1, 3).contiguous()
-        )
+        patches = cut_patches(x, now.tasks, self.weight.shape[-1], self.stride)
         filters = self.weight.movedim(-3, -1).flatten(-3)
         scale, shift = self.norm.scale_and_shift(*filtered_moments(patches[:, :, : now.reference], filters))
-        filtered = patches.flatten(2).mT @ (filters * scale[..., None]).mT
-        pooled = F.max_pool2d(filtered.view(len(x), *patches.shape[-2:], -1).movedim(-1, 1), 2)
-        return affine(pooled, None, shift)
+        return filter_and_pool(patches, torch.cat([filters * scale[..., None], shift[..., None]], -1))
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return (conv2d if weight.dim() == 5 else F.conv2d)(x, weight, bias, self.stride, self.padding)

@@ -93,7 +93,9 @@ def test_dropout_follows_the_keys(name):
     + [("combined", "foreign", "support")],
 )
 def test_bf16_tracks_float32(name, backbone, norm):
-    method = make(name, norm, backbone, dtype=torch.float32, step_size=0.01)
+    # With few features the class means are nearly dependent, and any rounding turns their polar factor.
+    wide = {"model.options.hidden": 32} if backbone == "conv4" else {}
+    method = make(name, norm, backbone, wide, torch.float32, step_size=0.01)
     tasks, answers = sample(dtype=torch.float32, shots=4)
     exact = batched(method, tasks)
     with torch.autocast("cpu", torch.bfloat16):

@@ -1,0 +1,110 @@
+"""Times a second-order Meta-SGD step, forward and backward, beside learn2learn, higher and torch.func.vmap.
+
+    python -m benchmarks.metasgd [--device cuda] [--ways 5 20] [--tasks 8] [--json FILE]
+
+All run the network of `metasgd_paper` in float32, from the same weights, on the same tasks. A library that
+is not installed is left out, and named.
+"""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.harness import Row, compare, report
+from benchmarks.metasgd_rivals import Rival, as_rival
+from dist_msml.allocator import keep_freed_memory
+from dist_msml.config import load_settings
+from dist_msml.data.tasks import Tasks
+from dist_msml.memory import tasks_at_once
+from dist_msml.methods import build_method
+from dist_msml.methods.metasgd import MetaSGD
+from dist_msml.settings import EpisodeSettings
+from dist_msml.training.world import World
+
+Forward = Callable[[Tasks], Tensor]
+
+
+def make_tasks(count: int, shape: EpisodeSettings, device: torch.device) -> tuple[Tasks, Tensor]:
+    """Noisy copies of a pattern for each class, and the labels of a task's queries."""
+    generator, support = torch.Generator().manual_seed(0), shape.ways * shape.shots
+    labels = torch.arange(shape.ways).repeat(shape.shots + shape.queries)
+    patterns = torch.randn(count, shape.ways, 28, 28, 1, generator=generator)[:, labels]
+    images = (patterns + torch.randn(patterns.shape, generator=generator) / 2).to(device).movedim(-1, 2)
+    labels = labels.to(device)
+    return Tasks(images, labels[:support].expand(count, -1), shape.ways), labels[support:]
+
+
+def step(model: nn.Module, forward: Forward, at_once: int, tasks: Tasks, answers: Tensor) -> Tensor:
+    """Leaves the mean query loss's gradient in `model`, and returns the logits."""
+    model.zero_grad()
+    outputs = []
+    for images, labels in zip(tasks.images.split(at_once), tasks.labels.split(at_once), strict=True):
+        logits = forward(Tasks(images, labels, tasks.ways))
+        loss = F.cross_entropy(logits.flatten(0, 1), answers.repeat(len(logits)))
+        (loss * len(logits) / len(tasks)).backward()
+        outputs.append(logits.detach())
+    return torch.cat(outputs)
+
+
+def gradient(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad
+
+
+def check(name: str, ours: list[Tensor], theirs: list[Tensor]) -> None:
+    """Loosely: rounding tips a few of the millions of ReLUs and maxima, and each moves the gradient."""
+    a, b = (torch.cat([part.flatten() for part in parts]) for parts in (ours, theirs))
+    if not (error := float((a - b).norm() / b.norm())) < 0.02:
+        raise AssertionError(f"{name} differ from ours by {error:.1e} of their size")
+
+
+def measure(device: torch.device, ways: int, count: int, rounds: int, compiled: bool = False) -> list[Row]:
+    settings = load_settings("metasgd_paper", [f"episode.ways={ways}"])
+    method = build_method(settings).to(device)
+    assert isinstance(method, MetaSGD)
+    rival, data = Rival(method, torch.channels_last), make_tasks(count, settings.episode, device)
+    at_once = tasks_at_once(method, settings.episode, World(device=device))
+    steps = {"dist-msml": partial(step, method, lambda tasks: method(tasks, [1])[0], at_once, *data)}
+    for library in ("learn2learn", "higher"):
+        if importlib.util.find_spec(library):
+            steps[library] = partial(step, rival, getattr(rival, library), 1, *data)
+        else:
+            print(f"{library} is not installed, and is left out", file=sys.stderr)
+    steps["torch.func.vmap"] = partial(step, rival, rival.vmap, count, *data)
+    if compiled:
+        steps["torch.func.vmap, compiled"] = partial(step, rival, torch.compile(rival.vmap), count, *data)
+    logits = steps["dist-msml"]()
+    for name, run in list(steps.items())[1:]:
+        check(f"the logits of {name}", [logits], [run()])
+        check(f"the gradients of {name}", as_rival(method, gradient), list(map(gradient, rival.parameters())))
+    work = f"Meta-SGD step, {count} tasks, {ways}-way 1-shot"
+    return compare(work, steps, device, rounds=rounds, warmup=int(device.type == "cuda"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--ways", type=int, nargs="+", default=[5, 20])
+    parser.add_argument("--tasks", type=int, help="in a step; by default 4 on a CPU and 16 on a GPU")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compiled", action="store_true", help="also time vmap under torch.compile")
+    parser.add_argument("--plain-malloc", action="store_true", help="without the trainer's glibc setting")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    device = torch.device(options.device)
+    if not options.plain_malloc:
+        keep_freed_memory()
+    count = options.tasks or (4 if device.type == "cpu" else 16)
+    rows = [measure(device, ways, count, options.rounds, options.compiled) for ways in options.ways]
+    report([row for group in rows for row in group], device, options.json)
+
+
+if __name__ == "__main__":
+    main()

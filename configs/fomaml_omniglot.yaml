@@ -1,0 +1,3 @@
+# First-order MAML on Omniglot.
+extends: maml_omniglot
+method: {second_order: false}
