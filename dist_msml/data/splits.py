@@ -102,11 +102,28 @@ def split_by_seed(classes: list[StoredClass], fractions: Sequence[float], seed: 
     """Give each class a split.
 
     A class's lot is drawn from its first image in hash order. So it depends on neither names nor layout,
-    and adding a few images to a class seldom moves it.
+    and adding a few images to a class seldom moves it. Folders such as 2025/cat and 2026/cat may be one
+    class, so they stay together.
     """
     lots = sorted(
         classes, key=lambda c: (hashlib.sha256(b"%d " % seed + c.images[0].hash).digest(), c.describe().hash)
     )
-    splits = [split for split, size in split_sizes(len(classes), fractions).items() for _ in range(size)]
-    for c, split in zip(lots, splits, strict=True):
-        c.split = split
+    groups: dict[str, list[StoredClass]] = defaultdict(list)
+    everywhere = set.intersection(*(set(c.name.split("/")) for c in lots))  # as in <class>/images
+    for c in lots:
+        own = [folder for folder in c.name.split("/") if folder not in everywhere] or [c.name]
+        groups[own[-1].casefold()].append(c)
+    waiting, sizes = list(groups.values()), split_sizes(len(classes), fractions)
+    first = next(iter(sizes))
+    for split, size in reversed(sizes.items()):
+        members: list[StoredClass] = []
+        while waiting and (len(members) < size or split == first):
+            members += waiting.pop()
+        if len(members) < 2:
+            twins = max(groups.values(), key=len)
+            raise UserError(
+                f"{some(c.name for c in twins)} may be one class, so they cannot go to different splits, and "
+                f"too few classes are left for {split}. Join them with --class-level, or split by lists."
+            )
+        for c in members:
+            c.split = split

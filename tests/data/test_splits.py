@@ -30,6 +30,15 @@ def test_the_split_follows_the_seed_and_not_names_or_layout(tmp_path, prepare):
     assert members(prepare(source, "--seed", 1)) != members(dataset)
 
 
+def test_folders_of_one_name_stay_in_one_split(tmp_path, prepare):
+    images = plain_classes(32).values()
+    classes = {f"batch{i % 2}/kind{i // 2}/images": x for i, x in enumerate(images)}
+    splits = members(prepare(layouts.class_folders(tmp_path / "source", classes)))
+    kinds = [{name.split("/")[1] for name in names} for names in splits.values()]
+    assert sum(map(len, kinds)) == 16
+    assert [len(names) for names in splits.values()] == [20, 6, 6]
+
+
 def test_few_classes(tmp_path, prepare, refused):
     assert "episode.ways=3" in prepare(layouts.class_folders(tmp_path / "ten", plain_classes(10))).printed
     source = layouts.class_folders(tmp_path / "five", plain_classes(5))
