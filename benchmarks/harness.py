@@ -119,7 +119,9 @@ def environment(device: torch.device | str) -> dict[str, str]:
     if torch.device(device).type == "cuda":
         found |= {"gpu": torch.cuda.get_device_name(device), "cuda": str(torch.version.cuda)}
     found |= {"python": platform.python_version(), "torch": str(torch.__version__)}
-    return found | {"triton": package.version for package in importlib.metadata.distributions(name="triton")}
+    return found | {
+        package.name: package.version for package in importlib.metadata.distributions(name="triton")
+    }
 
 
 def markdown(rows: Sequence[Row]) -> str:

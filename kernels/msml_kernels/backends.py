@@ -11,6 +11,9 @@ BACKENDS = ("auto", "reference", "torch", "triton")
 # A Triton program holds n x n matrices in registers, and works through one task alone.
 MAX_WAYS = 32
 MAX_SUPPORT = 256
+# With one pipeline stage no load moves ahead of its place. Without maxnreg, ptxas spills to fit more
+# programs on a multiprocessor, though there are seldom more programs than multiprocessors.
+TRITON_OPTIONS = {"num_stages": 1, "maxnreg": 255, "enable_fp_fusion": True}
 
 
 def head_backend(
@@ -61,8 +64,8 @@ def device_obstacle(device: torch.device) -> str | None:
         return None
     if device.type != "cuda":
         return f"it needs a GPU, not {device.type} (TRITON_INTERPRET=1 runs it slowly on a CPU)"
-    if not torch.cuda.is_available():
-        return "PyTorch finds no GPU"
+    if not torch.cuda.is_available() or torch.version.hip:
+        return "PyTorch finds no NVIDIA GPU"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"it needs compute capability 8.0, which {torch.cuda.get_device_name(device)} lacks"
     try:
@@ -94,5 +97,16 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
+def is_traced(*tensors: Tensor) -> bool:
+    """Whether autograd or `torch.func` is following. If not, Function.apply is tens of microseconds lost."""
+    return needs_grad(*tensors) or torch._C._are_functorch_transforms_active()
+
+
 def needs_grad(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def refuse_create_graph() -> None:
+    """For a hand-written reverse pass, whose own derivative autograd would silently leave out."""
+    if torch.is_grad_enabled():
+        raise RuntimeError('to differentiate the gradient of adapt_head, use backend="reference"')

@@ -48,12 +48,12 @@ def adapt_head(
     _check_tensors(support, labels, query, weight, bias, step_sizes)
     if geometry not in ("stiefel", "euclidean"):
         raise ValueError(f"geometry must be stiefel or euclidean, not {geometry!r}")
-    loop = reference.Loop(
-        _checked_stages(stages, len(step_sizes)), geometry == "stiefel", retract, second_order
-    )
+    stages = _checked_stages(stages, len(step_sizes))
     (tasks, s, d), n, device = support.shape, weight.shape[-1], support.device
     result_dtype = backends.result_dtype(support, query, weight, bias)
     backend = backends.choose(backend, device, result_dtype, n, s, retract)
+    in_span = backend == "triton" or span.is_cheaper(s, d, n, stages[-1])
+    loop = reference.Loop(stages, geometry == "stiefel", retract, second_order, in_span)
     dtype = backends.exact_dtype(result_dtype, device)
     arguments = (
         support.to(dtype),
@@ -61,11 +61,11 @@ def adapt_head(
         query.to(dtype),
         weight.to(dtype).expand(tasks, d, n),
         bias.to(dtype).expand(tasks, n),
-        step_sizes[: loop.stages[-1]].to(device, dtype),
+        step_sizes[: stages[-1]].to(device, dtype),
         _scalar(prior_weight, device, dtype),
     )
     with backends.no_autocast(device):
-        if backend == "reference" or (backend == "torch" and not span.is_cheaper(s, d, n, loop.stages[-1])):
+        if backend == "reference":
             return reference.adapt_head(*arguments, loop).to(result_dtype)
         return span.adapt_head(*arguments, loop, backend).to(result_dtype)
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msml_kernels.backends import is_traced
+
 # Eigenvalues of W^T W below this share of their sum count as zero. Float32 rounding of W leaves 1e-14.
 FLOOR = 1e-10
 
@@ -23,17 +25,19 @@ def polar(matrix: Tensor) -> Tensor:
             f"matrix must be floating-point [..., d, n], not {matrix.dtype} {list(matrix.shape)}"
         )
     if matrix.shape[-1] > matrix.shape[-2]:
-        return polar(matrix.mT).mT
-    exact = matrix.double()  # W^T W squares the condition number
-    return (exact @ inverse_sqrt(exact.mT @ exact)).to(matrix.dtype)
+        return polar(matrix.mT).mT.contiguous()
+    rows = matrix.mT.double()  # W^T W squares the condition number
+    return (inverse_sqrt(rows @ rows.mT) @ rows).mT.to(matrix.dtype).contiguous()
 
 
 def inverse_sqrt(gram: Tensor) -> Tensor:
     """Positive semi-definite [..., n, n], float64 -> its inverse square root, zero on its null space."""
     scale = gram.detach().diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
     scale = torch.where(scale > 0, scale, 1.0)
-    # On a GPU eigh waits for the device, and is slow on batches.
-    root = _ByEigenvalues.apply(gram / scale)[0] if gram.is_cpu else by_quadrature(gram / scale)
+    if gram.is_cpu:
+        root = (_ByEigenvalues.apply if is_traced(gram) else _ByEigenvalues.forward)(gram / scale)[0]
+    else:  # on a GPU eigh waits for the device, and is slow on batches
+        root = by_quadrature(gram / scale)
     # With x = FLOOR / (eigenvalue + FLOOR), the factor 1 + x/2 - 3x^2/2 undoes the shift by FLOOR up to
     # x^2, and is zero at x = 1.
     root_x = FLOOR * root @ root

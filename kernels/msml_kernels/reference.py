@@ -16,6 +16,7 @@ class Loop:
     stiefel: bool
     retract: bool
     second_order: bool
+    in_span: bool = True  # for the fast backends: see `span`
 
 
 def stiefel_project(weight: Tensor, grad: Tensor) -> Tensor:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from msml_kernels.backends import needs_grad, no_autocast
+from msml_kernels.backends import needs_grad, no_autocast, refuse_create_graph
 from msml_kernels.polar_factor import inverse_sqrt
 from msml_kernels.reference import Loop
 
@@ -21,11 +20,11 @@ def descend(
     """Take all steps, and return the states after each stage: [tasks, stages, n, m + 1].
 
     gram is [tasks, m, s], or with `retract` all of P P^T, [tasks, m, m]. targets is [tasks, n, s],
-    start [tasks, n, m + 1], rates [T] and prior [].
+    start [tasks, n, m + 1], rates [T] and prior []. In the plain form gram is X^T, and m is d.
     """
     tasks, n, s = targets.shape
     # bmm leaves products of under 400 multiplications to a scalar loop.
-    tasks_last = gram.is_cpu and not loop.retract and n * s * (n + s) < 400 and tasks >= 16
+    tasks_last = gram.is_cpu and not loop.retract and n * s * gram.shape[1] < 400 and tasks >= 16
     if tasks_last:
         gram, targets, start = (tensor.movedim(0, -1).unsqueeze(0) for tensor in (gram, targets, start))
     arguments = (gram.contiguous(), targets.contiguous(), start.contiguous(), rates, prior)
@@ -53,8 +52,8 @@ def _forward(
 ) -> Tensor:
     """Autograd can follow this. If `history` is given, each step adds what the reverse pass needs."""
     n, s = targets.shape[1:3]
-    coef, bias = (part.contiguous() for part in start.split([n + s, 1], 2))
-    support_gram = gram.narrow(2, 0, s).contiguous()
+    coef, bias = (part.contiguous() for part in start.split([gram.shape[1], 1], 2))
+    support_gram = gram.narrow(2, 0, s).contiguous() if loop.in_span else gram
     decay = prior * torch.eye(n, dtype=gram.dtype, device=gram.device).view(n, n, *[1] * (gram.ndim - 3))
     states = []
     for step, rate in enumerate(rates, start=1):
@@ -65,10 +64,14 @@ def _forward(
         if history is not None:
             history += coef, bias, product, chances, error, mix
         coef = _times(mix, coef) if loop.stiefel else coef * prior
-        coef.narrow(2, 0, s).addcmul_(error, rate, value=-1)
+        if loop.in_span:
+            coef.narrow(2, 0, s).addcmul_(error, rate, value=-1)
+        else:
+            coef.addcmul_(_times(error, gram.transpose(1, 2)), rate, value=-1)
         bias = (bias * prior).addcmul_(error.sum(2, keepdim=True), rate, value=-1)
         if loop.retract:
-            coef = inverse_sqrt((coef @ gram @ coef.mT).double()).to(coef.dtype) @ coef
+            overlaps = (coef @ gram if loop.in_span else coef).double() @ coef.double().mT  # W^T W
+            coef = inverse_sqrt(overlaps).to(coef.dtype) @ coef
         if step in loop.stages:
             states.append(torch.cat([coef, bias], 2))
     return torch.stack(states, 1)
@@ -83,7 +86,7 @@ def _reverse(
     loop: Loop,
     want_rates: bool,
     want_prior: bool,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """The gradients of gram, start, rates and prior. d_x is the loss's gradient in x."""
     m, s = gram.shape[1:3]
     gram_t = gram.transpose(1, 2).contiguous()
@@ -98,7 +101,12 @@ def _reverse(
         if want_prior:
             d_prior += _inner(d_coef, coef) + _inner(d_bias, bias)
         # d_error and d_product leave out the factor `rate`.
-        d_error, d_product = (d_coef.narrow(2, 0, s) + d_bias).neg_(), None
+        if loop.in_span:
+            d_update = d_coef.narrow(2, 0, s)
+        else:
+            d_update = _times(d_coef, gram)
+            _add_times(d_gram, d_coef.transpose(1, 2), error * -rate)
+        d_error, d_product = (d_update + d_bias).neg_(), None
         if loop.stiefel:
             d_mix = _times(d_coef, coef.transpose(1, 2))
             d_error += _times(d_mix.transpose(1, 2), product)
@@ -116,12 +124,7 @@ def _reverse(
             _add_times(d_coef, d_product.mul_(rate), gram_t)
             _add_times(d_gram, coef.transpose(1, 2), d_product)
     d_start = torch.cat([d_coef, d_bias], 2)
-    return (
-        d_gram,
-        d_start,
-        torch.stack(d_rates[::-1]) if want_rates else None,
-        d_prior if want_prior else None,
-    )
+    return d_gram, d_start, torch.stack(d_rates[::-1]) if want_rates else None, d_prior
 
 
 def _add_times(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -147,8 +150,8 @@ class _Descend(torch.autograd.Function):
         return states
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_states: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         gram, rates, prior, *history = ctx.saved_tensors
         with no_autocast(gram.device):
             d_gram, *rest = _reverse(

@@ -5,6 +5,10 @@ The state passes from step to step through memory, where the reverse pass needs 
 what other threads stored, so a barrier stands between each store and the loads that follow it.
 """
 
+# Triton reads the annotations of a kernel, so only its constants have them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import functools
 from typing import Any
 
@@ -12,9 +16,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from msml_kernels.backends import exact_dtype, needs_grad, no_autocast
+from msml_kernels.backends import TRITON_OPTIONS, exact_dtype, needs_grad, no_autocast, refuse_create_graph
 from msml_kernels.reference import Loop
 
 
@@ -205,13 +208,12 @@ def _settings(n: int, s: int, loop: Loop) -> dict[str, int]:
     """What both kernels are compiled for. tl.dot takes no side under 16."""
     ways, block = max(16, triton.next_power_of_2(n)), 16 if n + s <= 16 else 32
     shape = {"N": n, "S": s, "STEPS": loop.stages[-1], "STAGES": len(loop.stages), "STIEFEL": loop.stiefel}
-    # With one pipeline stage, the compiler moves no load ahead of its place.
-    return {**shape, "WAYS": ways, "BLOCK": block, "num_warps": 4 if ways == 16 else 8, "num_stages": 1}
+    return {**shape, "WAYS": ways, "BLOCK": block, "num_warps": 4 if ways == 16 else 8, **TRITON_OPTIONS}
 
 
 @functools.cache
 def _stage_after(stages: tuple[int, ...], device: torch.device) -> Tensor:
-    """For 0..T steps done, the stage that ends there, or -1. Filled in place, as a copy would wait for the GPU."""
+    """For 0..T steps done, the stage that ends there, or -1. Filled in place: a copy would stall a GPU."""
     table = torch.full((stages[-1] + 1,), -1, dtype=torch.int32, device=device)
     for stage, step in enumerate(stages):
         table[step].fill_(stage)
@@ -244,8 +246,8 @@ class _Descend(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         *inputs, states, products, errors = ctx.saved_tensors
         (tasks, steps, n, s), device, loop = errors.shape, errors.device, ctx.loop
         d_states = states.new_empty(tasks, 2, *states.shape[2:])

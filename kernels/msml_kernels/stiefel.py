@@ -14,6 +14,9 @@ def stiefel_project(weight: Tensor, grad: Tensor, *, backend: str = "auto") -> T
     """
     if weight.shape != grad.shape or weight.dtype != grad.dtype or weight.ndim < 2:
         weight, grad = _alike(weight, grad)
+    usual = backend == "auto" and weight.is_cpu and grad.is_cpu and weight.dtype == torch.float32
+    if usual and not torch.is_autocast_enabled("cpu"):  # for one matrix, choosing costs a third of the work
+        return _project(weight, grad)
     device, dtype = weight.device, weight.dtype
     if grad.device != device or not dtype.is_floating_point:
         given = f"{dtype} on {device} and {grad.device}"
@@ -32,12 +35,13 @@ def stiefel_project(weight: Tensor, grad: Tensor, *, backend: str = "auto") -> T
 
 
 def _project(weight: Tensor, grad: Tensor) -> Tensor:
-    """The subtraction rides on the second product."""
     if weight.ndim == 2:
         return grad.addmm(weight, grad.T.mm(weight), alpha=-1)
+    if weight.ndim == 3 and weight.shape[2] < 8:  # BLAS is several times faster on long rows than on short
+        return grad - weight.mT.bmm(grad).bmm(weight.mT).mT
     if weight.ndim == 3:
         return grad.baddbmm(weight, grad.mT.bmm(weight), alpha=-1)
-    return _project(weight.flatten(0, -3), grad.flatten(0, -3)).view(weight.shape)
+    return _project(weight.flatten(0, -3), grad.flatten(0, -3)).reshape(weight.shape)
 
 
 def _alike(weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:

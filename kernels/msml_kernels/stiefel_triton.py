@@ -4,6 +4,10 @@ A program passes over the d rows twice: first it sums the n x n products, then i
 Inputs may have any strides and any type; the arithmetic is float32.
 """
 
+# Triton reads the annotations of a kernel, so only its constants have them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msml_kernels import reference
-from msml_kernels.backends import exact_dtype, needs_grad, no_autocast
+from msml_kernels.backends import TRITON_OPTIONS, exact_dtype, is_traced, no_autocast
 
 
 @triton.jit
@@ -91,10 +95,7 @@ def project_backward(
 
 def project(weight: Tensor, grad: Tensor) -> Tensor:
     """For tensors of one shape and type."""
-    # Function.apply costs about as much as the launch, and the outer step has no use for it.
-    if needs_grad(weight, grad) or torch._C._are_functorch_transforms_active():
-        return _Project.apply(weight, grad)
-    return _Project.forward(weight, grad)
+    return _Project.apply(weight, grad) if is_traced(weight, grad) else _Project.forward(weight, grad)
 
 
 def _launch(kernel: Any, inputs: Sequence[Tensor], results: int) -> list[Tensor]:
@@ -102,7 +103,7 @@ def _launch(kernel: Any, inputs: Sequence[Tensor], results: int) -> list[Tensor]
     outputs = [inputs[0].new_empty(inputs[0].shape) for _ in range(results)]
     stacks = [tensor.reshape(-1, d, n) for tensor in inputs]
     ways = max(16, triton.next_power_of_2(n))  # tl.dot takes no side under 16
-    settings = {"D": d, "N": n, "WAYS": ways, "BLOCK": 1024 // ways, "num_warps": 8, "num_stages": 1}
+    settings = {"D": d, "N": n, "WAYS": ways, "BLOCK": 1024 // ways, "num_warps": 8, **TRITON_OPTIONS}
     with torch.cuda.device_of(inputs[0]):
         kernel[(len(stacks[0]),)](*stacks, *outputs, *(stack.stride() for stack in stacks), **settings)
     return outputs
