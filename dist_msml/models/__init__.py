@@ -39,7 +39,7 @@ def preprocessing(settings: Settings) -> dict[str, Any]:
 
 
 def build_backbone(settings: Settings, pretrained: bool = True) -> Backbone:
-    """Without `pretrained`, neither the network nor `model.weights` is touched: the caller has the weights."""
+    """Without `pretrained`, neither the network nor `model.weights` is read: the caller has the weights."""
     model, size = settings.model, settings.data.size
     assert size
     path = weights_file(model.weights)

@@ -52,6 +52,11 @@ class TimmModel:
             model = self._from_file(weights, options)
         else:
             model = self._downloaded(options) if download else self._create(False, options)
+        for layer in model.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0  # some drop parts of what all images share, such as position biases
+            if isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.in_channels < 8:
+                _stride_by_slicing(layer)
         return nn.Sequential(OrderedDict(model=model, dropout=nn.Dropout(settings.model.dropout)))
 
     def _create(self, pretrained: bool, options: dict[str, Any]) -> nn.Module:
@@ -80,8 +85,9 @@ class TimmModel:
         # timm adapts the file to the image size and channels. It overlooks missing tensors whenever it drops
         # a classifier, so the classifier is dropped here, and timm is told that there was none.
         names = self.card.classifier or ()
-        heads = tuple(f"{head}." for head in ([names] if isinstance(names, str) else names))
-        state = {key: value for key, value in weights.tensors.items() if not key.startswith(heads)}
+        heads = tuple(f"{head.split('.')[0]}." for head in ([names] if isinstance(names, str) else names))
+        kept = set(self._create(False, options).state_dict())  # a head may hold the last norm, too
+        state = {key: v for key, v in weights.tensors.items() if key in kept or not key.startswith(heads)}
         if not state:
             raise weights.misfit(self.name, "it holds no weights for the backbone")
         card = {"state_dict": state, "num_classes": 0, "label_offset": 0}
@@ -91,6 +97,13 @@ class TimmModel:
             raise weights.misfit(self.name, _brief(error)) from None
         del model.pretrained_cfg["state_dict"]  # type: ignore[union-attr]  # a second copy of the weights
         return model
+
+
+def _stride_by_slicing(conv: nn.Conv2d) -> None:
+    """On a CPU, PyTorch's backward pass corrupts memory for a narrow, strided 1x1 filter, channels last."""
+    if type(conv) is nn.Conv2d and conv.padding == (0, 0):
+        (down, across), conv.stride = conv.stride, (1, 1)
+        conv.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::down, ::across])
 
 
 def _brief(error: Exception) -> str:

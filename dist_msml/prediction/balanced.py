@@ -36,7 +36,7 @@ def queries_independent(method: Method) -> bool:
 
 
 class BalancedTasks:
-    """`support` is features [s, d] for a FeatureMethod, and pixels [s, resize, resize, channels] otherwise."""
+    """`support` is features [s, d] for a FeatureMethod, pixels [s, resize, resize, channels] otherwise."""
 
     def __init__(
         self,

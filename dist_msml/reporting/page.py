@@ -32,6 +32,7 @@ def render(runs: Sequence[Run], table: Table, sweep: tuple[str, str] | None, ima
     environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
     return environment.get_template("page.html").render(
         runs=painted,
+        finished=[(colour, run) for colour, run in painted if run.results],
         table=table,
         numeric=NUMERIC,
         sweep=sweep,

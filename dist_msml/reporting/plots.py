@@ -47,7 +47,7 @@ def curves(
     with _axes(svg, x, y, (4.6, 3.1)) as axes:
         for colour, points in lines:
             axes.plot(*zip(*points, strict=True), color=colour, marker="o" if len(points) < 25 else None)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         if log_x:
             steps = {step for _, points in lines for step, _ in points}
             _log_x(axes, [step for step in steps if f"{step:g}".rstrip("0") in ("1", "2", "5")])
@@ -66,7 +66,7 @@ def swept(sweep: Sweep) -> str:
     names = list(dict.fromkeys([*map(str, sorted(filter(is_number, values))), *map(str, values)]))
     svg, handles = io.StringIO(), []
     legend = len(sweep.lines) > 1
-    with _axes(svg, sweep.key, "accuracy (%)", (7.5, 3.6 + 0.25 * len(sweep.lines) * legend)) as axes:
+    with _axes(svg, sweep.axis, "accuracy (%)", (7.5, 3.6 + 0.25 * len(sweep.lines) * legend)) as axes:
         for index, (colour, line) in enumerate(
             zip(colours(len(sweep.lines)), sweep.lines.values(), strict=True)
         ):

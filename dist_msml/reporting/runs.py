@@ -18,7 +18,7 @@ from dist_msml.settings import Settings
 EPISODE_KEYS = ("data_hash", "split", "ways", "shots", "queries", "episode_seed")
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     name: str
     settings: Settings
@@ -71,7 +71,10 @@ def _names(folders: list[Path]) -> list[str]:
 
 
 def _read(folder: RunFolder, name: str) -> Run:
-    run = Run(name, folder.settings())
+    try:
+        run = Run(name, folder.settings())
+    except UserError as error:
+        raise UserError(f"{folder.config}: {error}") from None
     damaged = 0
     for line in folder.metrics.read_bytes().splitlines() if folder.metrics.is_file() else []:
         try:
@@ -81,7 +84,7 @@ def _read(folder: RunFolder, name: str) -> Run:
     if damaged:
         run.notes.append(f"{damaged} line(s) of metrics.jsonl are cut or damaged, and are left out.")
     if not folder.results.is_file():
-        last = run.metrics[-1] if run.metrics else None
+        last = next((row for row in reversed(run.metrics) if row["phase"] != "val"), None)
         where = f"has reached {last['phase']} step {last['step']}" if last else "has logged no step"
         run.notes.append(f"Unfinished: it {where}, and has no test result.")
         return run

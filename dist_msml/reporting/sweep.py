@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_msml.config import differences, to_values
+from dist_msml.data.blobs import some
 from dist_msml.errors import UserError
 from dist_msml.reporting.runs import Run
 
@@ -16,6 +17,8 @@ MOST_TIED = 4  # more settings than this that change together are another recipe
 @dataclass(frozen=True)
 class Sweep:
     key: str
+    #: The key, and the settings that change along with it.
+    axis: str
     #: For each combination of the other settings that vary: the runs, each with its value of `key`.
     lines: dict[str, list[tuple[Any, Run]]]
 
@@ -38,7 +41,13 @@ def find_sweep(runs: Sequence[Run], key: str | None = None) -> Sweep | None:
     names = [name for name in columns if name not in REPEATS] or [name for name in columns if name == "seed"]
     sweeps = [_against(name, done, columns) for name in names if len(_tied(name, columns)) <= MOST_TIED]
     best = max(sweeps, key=_merit, default=None)
-    return best if best and _merit(best)[0] > 1 else None
+    if not best or _merit(best)[0] < 2:
+        return None
+    # A run of another recipe is no part of the sweep, and would flatten it.
+    swept = [run for line in best.lines.values() if len(line) > 1 for _, run in line]
+    others = [run for run in done if run not in swept]
+    strangers = [run for run in others if len(differences(swept[0].settings, run.settings)) > 2 * MOST_TIED]
+    return find_sweep([run for run in done if run not in strangers], best.key) if strangers else best
 
 
 def is_number(value: object) -> bool:
@@ -71,4 +80,5 @@ def _against(key: str, runs: list[Run], columns: dict[str, list[Any]]) -> Sweep:
         lines.setdefault(label, []).append((columns[key][index], run))
     if len(others) > MOST_TIED:  # too many to list: a line is named after its first run
         lines = {line[0][1].name: line for line in lines.values()}
-    return Sweep(key, lines)
+    along = [name for name in tied if name != key]
+    return Sweep(key, f"{key} (with {some(along, 3)})" if along else key, lines)

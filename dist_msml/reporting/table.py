@@ -50,7 +50,7 @@ def _row(run: Run, references: dict[tuple[Any, ...], Run]) -> dict[str, str]:
         "Run": run.name,
         "Method": settings.method.name,
         "Backbone": settings.model.backbone,
-        "Data": f"{results['data']} {results['split']} ({results['data_hash'][:6]})" if results else "",
+        "Data": f"{results['data']}, {results['split']} ({results['data_hash'][:6]})" if results else "",
         "Task": f"{settings.episode.ways}-way {settings.episode.shots}-shot",
         "Episodes": str(results.get("episodes", "")),
         "Accuracy (%)": f"{results['accuracy']:.2f} ± {results['ci95']:.2f}" if results else "",
