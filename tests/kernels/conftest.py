@@ -1,12 +1,19 @@
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
 
-# Triton reads this when it is first imported, which torchvision and PyTorch's optimizers bring about too.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Collecting other tests may have imported Triton already, through torchvision or torch._dynamo.
+    # Its own library (tl.sum, tl.zeros) is then defined for the compiler, and has to be defined again.
+    if triton := sys.modules.get("triton"):
+        for module in triton.language, triton.language.standard:
+            for name, function in list(vars(module).items()):
+                if isinstance(function, triton.JITFunction):
+                    setattr(module, name, triton.jit(function.fn))
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
