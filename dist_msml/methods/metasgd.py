@@ -96,6 +96,12 @@ class MetaSGD(LinearHeadMethod):
 
     def describe(self, device: torch.device, ways: int, support: int) -> str:
         method = self.settings
+        if method.geometry == "stiefel":
+            head = torch.zeros(self.backbone.features, ways, device=device)
+            try:
+                stiefel_project(head, head, backend=method.backend)
+            except ValueError as error:
+                raise UserError(f"method.backend={method.backend}: {error}") from None
         name = "Meta-SGD" if method.learn_step_size else "MAML"
         order = "second" if method.second_order else "first"
         batch = "tasks in one batch" if self.network.own_layers else "tasks in one batch, by vmap"

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_msml.models import winograd
 from dist_msml.models.convolution import conv2d
 from dist_msml.models.moments import affine, moments
 from dist_msml.models.patches import cut_patches, filter_and_pool, filtered_moments
@@ -169,4 +170,10 @@ class ConvNorm(nn.Module):
         return filter_and_pool(patches, torch.cat([filters * scale[..., None], shift[..., None]], -1))
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return (conv2d if weight.dim() == 5 else F.conv2d)(x, weight, bias, self.stride, self.padding)
+        if weight.dim() == 5:
+            return conv2d(x, weight, bias, self.stride, self.padding)
+        if self.stride == 1 and winograd.suits(x, weight, fewest_channels=128):
+            # Small tiles keep the rounding near that of summing in another order, as other ranks would.
+            result = winograd.convolve(x, weight, largest_tile=5)
+            return result if bias is None else result + bias[:, None, None]
+        return F.conv2d(x, weight, bias, self.stride, self.padding)

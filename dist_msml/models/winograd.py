@@ -2,7 +2,7 @@
 
 A tile of m x m outputs takes (m + 2)^2 products for each pair of channels instead of 9 m^2: 5.4 times fewer
 at m = 7. Every step is a matrix product or a copy, so derivatives of any order are just as cheap.
-In float32 the result is exact to 1e-5 of its size.
+In float32 the result is exact to 1e-5 of its size at m = 7, and to 1e-6 at m = 5.
 """
 
 import functools
@@ -14,26 +14,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LARGEST_TILE = 7  # rounding errors nearly triple with each step beyond
-# Below these the transforms cost more than they save.
-FEWEST_CHANNELS, FEWEST_PIXELS = 32, 900
+FEWEST_PIXELS = 900  # in a batch; with fewer, or with few channels, the transforms cost more than they save
 FILTER_COST = 30  # transforming the filter takes about as long as so many tiles
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
+def suits(x: Tensor, weight: Tensor, fewest_channels: int = 32) -> bool:
     """Whether it beats direct convolution, for weight [out, in, k, k] at stride 1 and padding 1."""
-    large = min(weight.shape[:2]) >= FEWEST_CHANNELS and x.numel() >= FEWEST_PIXELS * x.shape[1]
-    return x.is_cpu and x.itemsize >= 4 and weight.shape[2:] == (3, 3) and large
+    large = min(weight.shape[:2]) >= fewest_channels and x.numel() >= FEWEST_PIXELS * x.shape[1]
+    exact = x.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and exact and weight.shape[2:] == (3, 3) and large
 
 
-def convolve(x: Tensor, weight: Tensor) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, largest_tile: int = 7) -> Tensor:
     """x [images, in, h, w], weight [out, in, 3, 3] -> [images, out, h, w], channels last in memory"""
     images, inputs, height, width = x.shape
 
     def cost(m: int) -> int:
         return (images * _count(height, m) * _count(width, m) + FILTER_COST) * (m + 2) ** 2
 
-    m = min(range(2, LARGEST_TILE + 1), key=cost)
+    m = min(range(2, largest_tile + 1), key=cost)
     for_input, for_filter, for_output = _transforms(m, x.dtype)
     tiles = _both_ways(for_input, _Cut.apply(x.movedim(1, -1), m)).view((m + 2) ** 2, -1, inputs)
     filters = (for_filter @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(len(tiles), inputs, -1)
@@ -78,29 +77,41 @@ def _windows(padded: Tensor, m: int) -> Tensor:
 class _Cut(torch.autograd.Function):
     """[images, h, w, channels] -> overlapping tiles [m + 2, m + 2, images, rows, columns, channels]"""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, m: int) -> Tensor:
-        height, width = ctx.size = x.shape[1:3]
+    def forward(x: Tensor, m: int) -> Tensor:
+        height, width = x.shape[1:3]
         return _windows(F.pad(x, (0, 0, 1, 1 + -width % m, 1, 1 + -height % m)), m).contiguous()
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.size = inputs[0].shape[1:3]
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Join.apply(grad, ctx.size), None
+        return _Join.apply(grad, *ctx.size), None
 
 
 class _Join(torch.autograd.Function):
     """The transpose of _Cut: tiles add up where they overlap. Autograd's own rule for this is slow."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, tiles: Tensor, size: tuple[int, int]) -> Tensor:
+    def forward(tiles: Tensor, height: int, width: int) -> Tensor:
         images, rows, columns, channels = tiles.shape[2:]
-        m = ctx.m = len(tiles) - 2
+        m = len(tiles) - 2
         padded = tiles.new_zeros(images, rows * m + 2, columns * m + 2, channels)
         windows = _windows(padded, m)
         for part in itertools.product((slice(m), slice(m, None)), repeat=2):
             windows[part].add_(tiles[part])
-        return padded[:, 1 : size[0] + 1, 1 : size[1] + 1]
+        return padded[:, 1 : height + 1, 1 : width + 1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Cut.apply(grad, ctx.m), None
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int, int], output: Tensor) -> None:
+        ctx.m = len(inputs[0]) - 2
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Cut.apply(grad, ctx.m), None, None

@@ -35,6 +35,21 @@ def test_winograd_is_chosen_for_conv4_and_is_exact_enough_in_float32():
     assert (found - expected).norm() < 2e-5 * expected.norm()
 
 
+def test_winograd_runs_in_vmap():
+    inputs = random(2, 3, 2, 9, 9), random(2, 4, 2, 3, 3)
+    expected = torch.stack([F.conv2d(*task, padding=1) for task in zip(*inputs, strict=True)])
+    assert_close(
+        derivatives(torch.func.vmap(winograd.convolve)(*inputs), inputs), derivatives(expected, inputs)
+    )
+
+
+def test_a_wide_layer_gives_an_image_the_same_features_in_any_batch():
+    block, x = layers.ConvNorm(128, 128), random(10, 128, 10, 10, dtype=torch.float32)
+    block.norm.scope, block.bias.data = layers.Scope(), random(128, dtype=torch.float32)
+    by_winograd, direct = block(x), torch.cat([block(part) for part in x.split(5)])
+    assert 0 < (by_winograd - direct).norm() < 3e-6 * direct.norm()
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     "options",

@@ -47,6 +47,12 @@ def test_a_backbone_without_weights_is_refused():
         make("maml", backbone="foreign", values={"model.backbone": "torch.nn:Flatten"})
 
 
+def test_a_backend_that_cannot_run_is_refused_at_start_up(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(UserError, match=r"method\.backend=triton"):
+        make("combined", backend="triton").describe(torch.device("cpu"), 3, 6)
+
+
 @pytest.mark.parametrize("name", ["test_vit", "test_efficientnet"])
 def test_timm_networks_adapt_in_one_batch(name):
     values = {"model.backbone": name, "model.weights": "random", "data.size": 32, "data.channels": 3}
