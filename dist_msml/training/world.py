@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -139,7 +140,29 @@ def join_alone(device: torch.device) -> None:
 
 
 def _connect(gpu: torch.device | None) -> None:
-    dist.init_process_group("nccl" if gpu else "gloo", device_id=gpu)
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store when it restarts the ranks, and the dead ranks' addresses are still in it.
+    fresh = dist.PrefixStore(f"attempt-{_attempt(store, rank, size)}", store)
+    dist.init_process_group("nccl" if gpu else "gloo", store=fresh, rank=rank, world_size=size, device_id=gpu)
+
+
+def _attempt(store: dist.Store, rank: int, size: int) -> int:
+    """A number that is new at every start, and the same on all ranks, as torchrun's restart count is not."""
+    if rank:
+        attempt = int(store.get(f"answer-{store.add('questions', 1)}"))
+        store.add(f"informed-{attempt}", 1)
+        return attempt
+    attempt, answered = store.add("attempts", 1), 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"informed-{attempt}", 0) < size - 1:
+        if answered < store.add("questions", 0):
+            answered += 1
+            store.set(f"answer-{answered}", str(attempt))
+        elif time.monotonic() < deadline:
+            time.sleep(0.01)
+        else:
+            raise UserError(f"not all of the {size} ranks started within {store.timeout}")
+    return attempt
 
 
 @contextmanager

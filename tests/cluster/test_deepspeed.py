@@ -1,0 +1,160 @@
+"""DeepSpeed computes what ddp computes, shares its checkpoints, and refuses what would break either."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from dist_msml.errors import UserError
+from dist_msml.settings import DeepSpeedSettings
+from dist_msml.training.checkpoint import Checkpoint
+from dist_msml.training.deepspeed_config import deepspeed_config
+from dist_msml.training.engine import Update, build_engine
+from dist_msml.training.world import World
+from tests.cluster.deepspeed_main import CASES, ENGINES
+from tests.cluster.jobs import LONG, Job, assert_same_run, reached, wait_for
+from tests.support import ROOT, last_weights, run_command, tiny_run, tiny_settings, torchrun
+
+OWN_JSON = {
+    "train_batch_size": "auto",
+    "gradient_clipping": "auto",
+    "fp16": {"enabled": False, "loss_scale": 0},
+    "bf16": {"enabled": "auto"},
+    "steps_per_print": 1,
+    "wall_clock_breakdown": True,
+    "zero_optimization": {
+        "stage": 2,
+        "overlap_comm": True,
+        "reduce_scatter": False,
+        "contiguous_gradients": False,
+        "round_robin_gradients": True,
+        "reduce_bucket_size": 100,
+        "allgather_bucket_size": 100,
+        "offload_optimizer": {"device": "none"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("deepspeed")
+    (root / "own.json").write_text(json.dumps(OWN_JSON), encoding="utf-8-sig")
+    command = torchrun(2, "-m", "tests.cluster.deepspeed_main", root)
+    done = run_command(command, cwd=ROOT, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert not done.stdout
+    assert all(f"DeepSpeed: ZeRO stage {stage}" in done.stderr for stage in range(3))
+    return root
+
+
+def assert_same_state(one, other, atol=0.0):
+    """The weights and the optimizer's state."""
+    found, expected = (load_file(folder / "checkpoint.safetensors") for folder in (one, other))
+    assert any(name.endswith("/exp_avg_sq") for name in expected)
+    torch.testing.assert_close(found, expected, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("stage", range(3))
+@pytest.mark.parametrize("case", CASES)
+def test_each_stage_equals_ddp(runs, case, stage):
+    assert_same_state(runs / f"{case}-zero{stage}", runs / f"{case}-ddp")
+
+
+def test_weights_stay_float32_under_bf16(runs):
+    weights = last_weights(runs / "bf16-zero2").values()
+    assert {value.dtype for value in weights if value.is_floating_point()} == {torch.float32}
+
+
+def test_a_users_json_changes_nothing(runs):
+    assert_same_state(runs / "msml-json", runs / "msml-ddp")
+
+
+def test_a_run_changes_engine_at_every_resume(runs):
+    assert_same_state(runs / "msml-relay", runs / "msml-ddp")
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("ddp", 1), ("zero1", 3)])
+def test_two_deepspeed_ranks_resume_on_another_number(runs, tmp_path, engine, ranks):
+    folder = shutil.copytree(runs / "half", tmp_path / "run")
+    job = Job(folder, *CASES["msml"], *ENGINES[engine], ranks=ranks).succeed()
+    assert "Resuming from train step 2" in job.output
+    assert_same_state(folder, runs / "msml-ddp", atol=1e-5)  # other ranks sum in another order
+
+
+def test_the_deepspeed_launcher_trains_and_stops_on_a_signal(tmp_path, long_reference):
+    folder, log = tmp_path / "a 'run' [1]", tmp_path / "log"
+    with log.open("w") as file:
+        launcher = subprocess.Popen(
+            [
+                ROOT / "launch/deepspeed.sh",
+                *LONG,
+                f"run.dir={folder}",
+                "deepspeed.config=launch/deepspeed.json",
+            ],
+            env=os.environ | {"RANKS_PER_NODE": "2", "PYTHON": sys.executable},
+            cwd=ROOT,
+            stderr=file,
+        )
+    try:
+        wait_for(lambda: reached(folder, 30) or launcher.poll() is not None, explain=log.read_text)
+    finally:
+        launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(120) != 0
+    assert "ZeRO stage 2" in log.read_text()
+    assert "stopped by a signal" in log.read_text()
+    assert 30 <= Checkpoint.load(folder / "checkpoint.safetensors").progress.step < 120
+    Job(folder, ranks=2, base=LONG).succeed()
+    assert_same_run(folder, long_reference)
+
+
+def step_on_a_broken_gradient():
+    model = nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
+    update = Update(model, torch.optim.Adam(model.parameters()), None, figures=1)
+    engine = build_engine(update, World(torch.device("cpu")), tiny_settings(*ENGINES["zero2"]))
+    engine.step([lambda: (model.weight * 0).sqrt().sum()[None]])
+    sys.exit(
+        not (model.weight.isnan().all() and model.weight.is_contiguous(memory_format=torch.channels_last))
+    )
+
+
+def test_without_a_launcher_a_broken_gradient_is_not_skipped_in_silence(tmp_path):
+    Job(tmp_path / "run", faults={0: step_on_a_broken_gradient}).succeed()
+
+
+@pytest.mark.parametrize(
+    ("own", "reason"),
+    [
+        ({"zero_optimization": {"stage": 3}}, "Stiefel update need them whole"),
+        ({"zero_optimization": {"stage": 1}}, "deepspeed.zero_stage is 2"),
+        ({"fp16": {"enabled": True}}, "float32 weights"),
+        ({"bf16": {"enabled": True}}, "precision=bf16"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}, "train.lr"),
+        ({"scheduler": {"type": "WarmupLR"}}, "train.schedule"),
+        ({"gradient_accumulation_steps": 4}, "train.tasks_per_part"),
+        ({"gradient_clipping": 1.0}, "Stiefel head"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "offload_optimizer"),
+        ({"communication_data_type": "fp16"}, "not known to leave the result"),
+        ({"zero_optimization": {"reduce_bucket_size": -1}}, "DeepSpeed refuses"),
+        ([], "JSON objects"),
+        (None, "cannot read"),
+    ],
+)
+def test_refusals_come_before_anything_is_written(tmp_path, own, reason):
+    if own is not None:
+        (tmp_path / "own.json").write_text(json.dumps(own))
+    stage = 0 if "whole" in reason else 2
+    own = ["engine=deepspeed", f"deepspeed.zero_stage={stage}", f"deepspeed.config={tmp_path / 'own.json'}"]
+    with pytest.raises(UserError, match=reason):
+        tiny_run(tmp_path / "run", *own)
+    assert not (tmp_path / "run").exists()
+
+
+def test_stage_3_is_refused():
+    with pytest.raises(UserError, match="use 0, 1 or 2"):
+        deepspeed_config(DeepSpeedSettings(zero_stage=3))
