@@ -31,8 +31,7 @@ class Tracker:
             self.log.parent.mkdir(exist_ok=True)
             with self.log.open("ab") as log:
                 self.process = subprocess.Popen(
-                    # -P: a folder named wandb in the working directory must not be imported.
-                    [sys.executable, "-Pm", "dist_msml.training.wandb_mirror", "--follow", "--", folder.path],
+                    [sys.executable, "-m", "dist_msml.training.wandb_mirror", "--follow", "--", folder.path],
                     stdin=subprocess.PIPE,
                     stdout=2,
                     stderr=log,

@@ -74,6 +74,16 @@ def signal_at(target, count, number):
     return partial(before_call, target, count, partial(signal_self, number))
 
 
+def pause_at(target, count, file):
+    """Make `file`, and go on when the test has removed it."""
+    return partial(before_call, target, count, partial(_pause, file))
+
+
+def _pause(file):
+    file.touch()
+    wait_for(lambda: not file.exists())
+
+
 class Job:
     """`dist-msml train` on some ranks. `faults` maps a rank to what it calls first."""
 

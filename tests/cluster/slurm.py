@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -82,11 +83,12 @@ class Slurm:
         def ended():
             states = self.show(job, "JobState")
             if "BeginTime" in self.show(job, "Reason"):
+                time.sleep(2)  # a node refuses a job in the second in which it revoked the job's credential
                 self.call("scontrol", "update", f"JobId={job}", "StartTime=now")
             return not {"PENDING", "RUNNING", "COMPLETING", "CONFIGURING"} & set(states) and set(states)
 
         (state,) = wait_for(ended, seconds=400, pause=0.5)
-        print(self.call("scontrol", "show", "job", job), (self.conf.parent / "log").read_text()[-3000:])
+        print((self.conf.parent / "log").read_text()[-3000:])  # shown if the test fails
         return state
 
 

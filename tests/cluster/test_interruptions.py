@@ -21,6 +21,7 @@ from tests.cluster.jobs import (
     Job,
     assert_same_run,
     before_call,
+    pause_at,
     reached,
     signal_at,
     signal_self,
@@ -162,17 +163,16 @@ def test_restarted_ranks_do_not_call_the_dead_ones(tmp_path):
 
 def test_a_second_job_cannot_touch_the_folder(tmp_path, reference):
     folder = tmp_path / "run"
-    first = Job(folder, ranks=2, faults={0: signal_at(STEP, 3, signal.SIGSTOP)})
-    leader = psutil.Process(first.processes[0].pid)
+    first = Job(folder, ranks=2, faults={0: pause_at(STEP, 3, tmp_path / "paused")})
+    wait_for((tmp_path / "paused").exists)
     try:
-        wait_for(lambda: leader.status() == psutil.STATUS_STOPPED)
         before = {file.name: file.read_bytes() for file in folder.iterdir()}
         second = Job(folder)
         assert second.wait() == [1]
         assert "another job is running" in second.output
         assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
     finally:
-        leader.resume()
+        (tmp_path / "paused").unlink()
     first.succeed()
     assert_same_run(folder, reference)
 

@@ -14,7 +14,7 @@ import yaml
 from dist_msml.config import load_settings, to_values
 from dist_msml.run_folder import RunFolder, read_json
 from dist_msml.training import tracker
-from tests.cluster.jobs import STEP, Job, require, signal_at, wait_for
+from tests.cluster.jobs import STEP, Job, pause_at, require, signal_at, wait_for
 from tests.cluster.wandb_tools import offline_runs
 from tests.support import ROOT, TINY, metrics, run_command
 
@@ -60,12 +60,11 @@ def test_a_resumed_job_has_one_offline_run_with_everything(tmp_path, monkeypatch
 
 def test_online_a_resume_sends_each_step_once(tmp_path, server):
     folder = tmp_path / "run"
-    paused = Job(folder, "wandb.mode=auto", faults={0: signal_at(STEP, 11, signal.SIGSTOP)})
-    try:
-        (run,) = wait_for(lambda: any(server.history.values()) and list(server.history))
-    finally:
-        os.kill(paused.processes[0].pid, signal.SIGUSR1)
-        os.kill(paused.processes[0].pid, signal.SIGCONT)
+    paused = Job(folder, "wandb.mode=auto", faults={0: pause_at(STEP, 11, tmp_path / "paused")})
+    wait_for(lambda: (tmp_path / "paused").exists() and "/runs/" in paused.output)
+    os.kill(paused.processes[0].pid, signal.SIGUSR1)
+    (tmp_path / "paused").unlink()
+    run = (folder / "wandb/id").read_text()
     assert paused.wait() == [1]
     assert server.preempted == {run}
     job = Job(folder, "wandb.mode=auto", "train.log_every=1").succeed()
