@@ -43,7 +43,8 @@ def write_report(
     if page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out}: name the page, ending in .html; the tables are written beside it")
     runs = read_runs(folders)
-    table, sweep = tabulate(runs), find_sweep(runs, against)
+    sweep = find_sweep(runs, against)
+    table = tabulate(runs, sweep.key if sweep else None)
     from dist_msml.reporting.page import render  # matplotlib takes a while to import
     from dist_msml.reporting.plots import swept
 

@@ -45,7 +45,7 @@ def build_backbone(settings: Settings, pretrained: bool = True) -> Backbone:
     path = weights_file(model.weights)
     weights = read_weights(path) if path and pretrained else None
     bare = weights if weights and not weights.from_run else None
-    origin = describe_file(weights.path) if weights else path and path.name
+    origin = (describe_file(path) if weights else path.name) if path else None
     if entry := _timm_model(model.backbone):
         net = entry.build(settings, bare, download=pretrained and not model.weights)
         origin = origin or (None if model.weights == RANDOM else f"timm/{entry.name}")

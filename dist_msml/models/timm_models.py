@@ -95,7 +95,7 @@ class TimmModel:
             model = self._create(True, options | {"pretrained_cfg_overlay": card})
         except (RuntimeError, KeyError, ValueError) as error:
             raise weights.misfit(self.name, _brief(error)) from None
-        del model.pretrained_cfg["state_dict"]  # type: ignore[union-attr]  # a second copy of the weights
+        del model.pretrained_cfg["state_dict"]  # type: ignore[union-attr, operator]  # a second copy of the weights
         return model
 
 

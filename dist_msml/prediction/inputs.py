@@ -28,7 +28,7 @@ def as_list(images: Picture | Iterable[Picture]) -> list[Picture]:
     """One path or PIL image stands for a list of one. An array with four dimensions is a list already."""
     if isinstance(images, str | os.PathLike | Image.Image):
         return [images]
-    shape = getattr(images, "shape", ())
+    shape: tuple[int, ...] = getattr(images, "shape", ())
     if len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4):
         return [images]
     return list(images)

@@ -64,7 +64,7 @@ def swept(sweep: Sweep) -> str:
     values = [value for line in sweep.lines.values() for value, _ in line]
     numeric = all(map(is_number, values))
     names = list(dict.fromkeys([*map(str, sorted(filter(is_number, values))), *map(str, values)]))
-    svg, handles = io.StringIO(), []
+    svg, handles = io.StringIO(), list[Any]()
     legend = len(sweep.lines) > 1
     with _axes(svg, sweep.axis, "accuracy (%)", (7.5, 3.6 + 0.25 * len(sweep.lines) * legend)) as axes:
         for index, (colour, line) in enumerate(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dist_msml.config import differences
 from dist_msml.errors import UserError
 from dist_msml.run_folder import RunFolder, read_json
 from dist_msml.settings import Settings
@@ -46,6 +47,11 @@ def read_runs(paths: Sequence[str | Path]) -> list[Run]:
         {folder.resolve(): folder for path in paths for folder in _run_folders(Path(path))}.values()
     )
     return [_read(RunFolder(folder), name) for folder, name in zip(folders, _names(folders), strict=True)]
+
+
+def varying_keys(runs: Sequence[Run]) -> list[str]:
+    """The settings that make these runs compute different things."""
+    return list(dict.fromkeys(key for run in runs for key in differences(runs[0].settings, run.settings)))
 
 
 def _run_folders(path: Path) -> list[Path]:

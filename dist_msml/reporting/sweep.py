@@ -7,7 +7,7 @@ from typing import Any
 from dist_msml.config import differences, to_values
 from dist_msml.data.blobs import some
 from dist_msml.errors import UserError
-from dist_msml.reporting.runs import Run
+from dist_msml.reporting.runs import Run, varying_keys
 
 #: Runs that differ in these alone are repeats of one another.
 REPEATS = ("seed", "eval.seed", "eval.episodes")
@@ -26,9 +26,8 @@ class Sweep:
 def find_sweep(runs: Sequence[Run], key: str | None = None) -> Sweep | None:
     """Against `key`, or against the setting that gives the longest line. None if nothing was swept."""
     done = [run for run in runs if run.results]
-    varying = dict.fromkeys(name for run in done for name in differences(done[0].settings, run.settings))
     values = [to_values(run.settings) for run in done]
-    columns = {name: [row.get(name) for row in values] for name in varying}
+    columns: dict[str, list[Any]] = {name: [row.get(name) for row in values] for name in varying_keys(done)}
     if key is not None and key not in columns:
         raise UserError(
             f"--against {key}: the finished runs differ in {', '.join(columns) or 'no setting'}, not in that"

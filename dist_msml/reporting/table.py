@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from dist_msml.config import to_values
 from dist_msml.evaluation.interval import ci95
-from dist_msml.reporting.runs import Run
+from dist_msml.reporting.runs import Run, varying_keys
 
 Table = list[list[str]]  # the first row is the header
 NUMERIC = ("Episodes", "Accuracy (%)", "Paired difference", "Gain over cosine")
+SHOWN = ("method.name", "model.backbone", "episode.ways", "episode.shots", "eval.episodes", "eval.split")
+MOST_SETTINGS = 3  # columns for the other settings that vary
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -18,18 +21,20 @@ LATEX = {
 }
 
 
-def tabulate(runs: Sequence[Run]) -> Table:
+def tabulate(runs: Sequence[Run], swept: str | None = None) -> Table:
     """A row for each run. A column that is empty in every row is left out."""
     references: dict[tuple[Any, ...], Run] = {}
     for run in runs:
         if run.episodes is not None:
             references.setdefault(run.episode_key, run)
-    rows = [_row(run, references) for run in runs]
+    keys = [key for key in varying_keys(runs) if key not in SHOWN]
+    keys = keys if len(keys) <= MOST_SETTINGS else [key for key in keys if key == swept]
+    rows = [_row(run, keys, references) for run in runs]
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     return [header, *([row[name] for name in header] for row in rows)]
 
 
-def _row(run: Run, references: dict[tuple[Any, ...], Run]) -> dict[str, str]:
+def _row(run: Run, keys: list[str], references: dict[tuple[Any, ...], Run]) -> dict[str, str]:
     settings, results = run.settings, run.results
     cosine = results.get("cosine_baseline")
     difference = against = ""
@@ -52,6 +57,7 @@ def _row(run: Run, references: dict[tuple[Any, ...], Run]) -> dict[str, str]:
         "Backbone": settings.model.backbone,
         "Data": f"{results['data']}, {results['split']} ({results['data_hash'][:6]})" if results else "",
         "Task": f"{settings.episode.ways}-way {settings.episode.shots}-shot",
+        **{key: str(to_values(settings).get(key)) for key in keys},
         "Episodes": str(results.get("episodes", "")),
         "Accuracy (%)": f"{results['accuracy']:.2f} ± {results['ci95']:.2f}" if results else "",
         "Paired difference": difference,

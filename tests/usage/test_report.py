@@ -119,6 +119,10 @@ def test_the_swept_setting_is_found_and_seeds_share_a_line(variant):
     }
     assert len(find_sweep(runs, "episode.shots").lines) == 3
     assert find_sweep(runs[:1]) is None
+    header, first, *_ = tabulate(runs)
+    assert {"method.prior_weight": "0.9", "seed": "0"}.items() <= dict(
+        zip(header, first, strict=True)
+    ).items()
 
 
 def test_a_plot_shows_users_text_as_it_is(variant, tmp_path):
