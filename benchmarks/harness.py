@@ -6,6 +6,7 @@
 Check that the rivals agree before timing them. Put ours first: the others are given as multiples of it.
 """
 
+import argparse
 import ctypes
 import dataclasses
 import gc
@@ -15,11 +16,14 @@ import math
 import platform
 import re
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
+
+from dist_msml.allocator import keep_freed_memory
 
 Work = Callable[[], object]
 
@@ -47,18 +51,19 @@ def compare(
     """Time the rivals in turn, round after round, so that a busy machine slows them alike.
 
     Each is first called `warmup` times, then once for its peak memory. A quick one is repeated within
-    each round until that takes `sample_seconds`.
+    each round until that takes `sample_seconds`. With no `rounds`, that one call is what is timed.
     """
     device = torch.device(device)
     peaks, calls = {}, {}
+    samples: dict[str, list[float]] = {}
     for name, run in rivals.items():
         for _ in range(warmup):
             run()
         peaks[name], once = _peak_and_seconds(run, device)
+        samples[name] = [] if rounds else [once]
         if once < sample_seconds:  # a single call on trimmed memory is no guide to a quick one's time
             once = seconds(run, device, calls=3)
         calls[name] = math.ceil(sample_seconds / once) if sample_seconds else 1
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
             samples[name].append(seconds(run, device, calls[name]))
@@ -67,7 +72,7 @@ def compare(
     for name, times in samples.items():
         low, median, high = statistics.quantiles(times, method="inclusive") if rounds > 1 else times * 3
         ratio = statistics.median(own / base for own, base in zip(times, first, strict=True))
-        rows.append(Row(work, name, median * 1e3, (high - low) / median, ratio, peaks[name], rounds))
+        rows.append(Row(work, name, median * 1e3, (high - low) / median, ratio, peaks[name], len(times)))
     return rows
 
 
@@ -145,3 +150,27 @@ def report(rows: Sequence[Row], device: torch.device | str, json_path: Path | No
         json_path.parent.mkdir(parents=True, exist_ok=True)
         with json_path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(dataclasses.asdict(row) | setting) + "\n" for row in rows)
+
+
+def run_suites(
+    suites: Mapping[str, Callable[[torch.device], Iterable[Row]]], description: str | None
+) -> None:
+    """A benchmark's command line. All rivals get the trainer's allocator setting."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)}; all by default"
+    )
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--json", type=Path, help="append the rows to this file")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(suites):
+        parser.error(f"no suite is called {', '.join(sorted(unknown))}")
+    keep_freed_memory()
+    for name in options.suites or suites:
+        print(f"timing {name} ...", file=sys.stderr)
+        rows = []
+        try:
+            for row in suites[name](options.device):
+                rows.append(row)
+        finally:  # what was measured before a failure still counts
+            report(rows, options.device, options.json)

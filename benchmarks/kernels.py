@@ -5,17 +5,14 @@
 The rivals that need a GPU (Triton, and the plain loop compiled and replayed as a CUDA graph) have never run.
 """
 
-import argparse
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import Row, Work, compare, report
+from benchmarks.harness import Row, Work, compare, run_suites
 from msml_kernels import adapt_head, head_backend, polar, stiefel_project
 from msml_kernels.selfcheck import Inputs, random_tasks, relative_error
 
@@ -26,9 +23,15 @@ Head = Callable[..., Tensor]
 
 
 def plain_step(
-    support: Tensor, targets: Tensor, weight: Tensor, bias: Tensor, step_size: Tensor
+    support: Tensor,
+    targets: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    step_size: Tensor | float,
+    first_order: bool = False,
 ) -> tuple[Tensor, Tensor]:
     error = ((support @ weight + bias).softmax(-1) - targets) / support.shape[-2]
+    error = error.detach() if first_order else error
     grad = support.mT @ error
     return weight - step_size * (grad - weight @ (grad.mT @ weight)), bias - step_size * error.sum(-2, True)
 
@@ -208,21 +211,5 @@ def geometry(device: torch.device) -> Iterator[Row]:
 
 SUITES = {suite.__name__: suite for suite in (head, evaluate, sizes, geometry)}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
-    )
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--json", type=Path, help="append the rows to this file")
-    options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"no suite is called {', '.join(sorted(unknown))}")
-    for name in options.suites or SUITES:
-        print(f"timing {name} ...", file=sys.stderr)
-        report(list(SUITES[name](options.device)), options.device, options.json)
-
-
 if __name__ == "__main__":
-    main()
+    run_suites(SUITES, __doc__)

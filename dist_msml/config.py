@@ -19,6 +19,7 @@ RECIPES = Path(__file__).parent / "recipes"
 PLACEMENT = (
     "name",
     "device",
+    "compile",
     "engine",
     "deepspeed.",
     "run.",

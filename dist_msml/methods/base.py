@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dist_msml.data.tasks import Tasks
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings
+from msml_kernels.backends import no_autocast
 
 
 class Method(nn.Module):
@@ -51,7 +52,7 @@ class FeatureMethod(Method):
 
     def forward(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
         support, query = self.backbone.embed(tasks)
-        with torch.autocast(support.device.type, enabled=False):
+        with no_autocast(support.device):
             return self.classify(support, tasks.labels, query, tasks.ways, stages)
 
     def classify(

@@ -20,6 +20,7 @@ from dist_msml.training.engine import Part, Update
 from dist_msml.training.loop import Phase, scheduled
 from dist_msml.training.stiefel_sgd import StiefelSGD
 from dist_msml.training.world import World
+from msml_kernels.backends import no_autocast
 
 
 class MetaTraining(Phase):
@@ -110,7 +111,7 @@ class MetaTraining(Phase):
     def _from_features(self, bank: FeatureBank, rows: np.ndarray) -> Tensor:
         assert isinstance(self.method, FeatureMethod)
         support, labels, query = bank.tasks(rows, self.support_labels)
-        with torch.autocast(support.device.type, enabled=False):
+        with no_autocast(support.device):
             return self._figures(
                 self.method.classify(support, labels, query, self.ways, list(self.method.stages))
             )

@@ -16,6 +16,7 @@ from dist_msml.models.weights import weights_file
 from dist_msml.run_folder import RunFolder
 from dist_msml.settings import Settings
 from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
+from dist_msml.training.compiling import compile_backbone
 from dist_msml.training.engine import check_engine
 from dist_msml.training.tensor_file import load_tensors
 from dist_msml.training.world import World
@@ -101,6 +102,7 @@ def make_plan(settings: Settings, world: World) -> Plan:
     _check_data(settings, dataset, world)
     plan = Plan(settings, dataset, build_method(settings, pretrained=_reads_outside_weights(settings)))
     _check_method(plan, world)
+    compile_backbone(plan.method, settings)
     return plan
 
 

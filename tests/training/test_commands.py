@@ -77,7 +77,7 @@ def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
     run_command([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
     (wheel,) = tmp_path.glob("*.whl")
     run_command([sys.executable, "-m", "zipfile", "-e", wheel, site])
-    script = "import dist_msml.cli, msml_kernels; print(dist_msml.__file__, msml_kernels.__file__); dist_msml.cli.main()"
+    script = "import dist_msml.cli as c, msml_kernels as k; print(c.__file__, k.__file__); c.main()"
     done = run_command(
         [sys.executable, "-c", script, "train", *TINY],
         cwd=tmp_path,

@@ -4,7 +4,8 @@ from dist_msml.config import differences, known_keys, load_settings, recipe_name
 from dist_msml.errors import UserError
 from tests.support import ROOT
 
-PROMISED = "demo msml_mini msml_mini_cpu msml_paper_1shot msml_paper_5shot msml_omniglot metasgd_omniglot metasgd_paper"
+PROMISED = """demo msml_mini msml_mini_cpu msml_paper_1shot msml_paper_5shot msml_omniglot
+metasgd_omniglot metasgd_paper"""
 
 
 def test_the_promised_recipes_exist():

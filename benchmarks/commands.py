@@ -1,0 +1,112 @@
+"""Times every command from its start to its end, on small and large inputs.
+
+python -m benchmarks.commands [startup] [usage] [scale] [--json FILE]
+"""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from benchmarks.harness import Row, compare, run_suites
+from benchmarks.processes import command, timed, write_photos
+from dist_msml import load
+from dist_msml.data.images import find_images
+
+BRIEF = ("pretrain.epochs=0", "train.steps=2", "eval.episodes=100", "eval.val_episodes=20")
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder that also holds the cache, so that nothing is decoded already."""
+    with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, DIST_MSML_CACHE=f"{name}/cache"):
+        yield Path(name)
+
+
+def first_step(case: str, run: Path, *settings: str) -> Row:
+    """Until a pretraining step of `msml_mini_cpu` has been logged. The run is then stopped."""
+    metrics = run / "metrics.jsonl"
+    logged, start = metrics.stat().st_size if metrics.exists() else 0, time.perf_counter()
+    train = command("train", "--config=msml_mini_cpu", f"run.dir={run}", "train.log_every=1", *settings)
+    with subprocess.Popen(train, stderr=subprocess.DEVNULL) as process:
+        while not (metrics.exists() and metrics.stat().st_size > logged):
+            if process.poll() is not None:
+                raise SystemExit(f"this failed: {' '.join(train)}")
+            time.sleep(0.02)
+        took = time.perf_counter() - start
+        process.terminate()
+    return Row("first step", case, took * 1e3, 0.0, 1.0, None, 1)
+
+
+def startup(device: torch.device) -> Iterator[Row]:
+    """On the prepared set that BENCHMARK_DATA names, or on a stand-in of mini-ImageNet's size."""
+    for name in ("train", "evaluate", "prepare", "predict", "report"):
+        yield timed("--help", name, name, "--help")
+    with scratch() as folder:
+        data = os.environ.get("BENCHMARK_DATA") or folder / "data"
+        if data == folder / "data":
+            timed("prepare", "", "prepare", write_photos(folder / "photos", 100, 600), "--out", data)
+        settings = (f"data.path={data}", f"device={device.type}")
+        yield first_step("nothing decoded yet", folder / "first", *settings)
+        yield first_step("a later run", folder / "second", *settings)
+        yield first_step("a resume", folder / "second", *settings)
+
+
+def usage(device: torch.device) -> Iterator[Row]:
+    """The small WRN of `msml_mini_cpu`, from 2 ways of 1 shot to 100 ways of 50."""
+    with scratch() as folder:
+        run, photos = folder / "run", write_photos(folder / "photos", 100, 55)
+        yield timed("prepare", "5,500 images", "prepare", photos, "--out", folder / "data")
+        settings = ("--config=msml_mini_cpu", f"data.path={folder / 'data'}", f"device={device.type}", *BRIEF)
+        yield timed("train", "2 steps and a test", "train", *settings, f"run.dir={run}")
+        for ways, shots, episodes in (2, 1, 100), (5, 1, 10_000), (5, 50, 1000), (20, 5, 1000):
+            shape = (f"episode.ways={ways}", f"episode.shots={shots}", "episode.queries=5")
+            case = f"{episodes:,} x {ways}-way {shots}-shot"
+            yield timed("evaluate", case, "evaluate", run, *shape, f"eval.episodes={episodes}")
+        for ways, shots, queries in (2, 1, 1), (100, 50, 1000):
+            support = write_photos(folder / f"support{ways}", ways, shots)
+            wanted = find_images(photos)[:queries]
+            case = f"{ways}-way {shots}-shot, {queries:,} images"
+            yield timed("predict", case, "predict", run, "--support", support, *wanted)
+        yield from python_api(run, folder / "support2", find_images(photos)[:100], device)
+        yield timed("report", "1 run", "report", run, "--out", folder / "report.html")
+
+
+def python_api(run: Path, support: Path, images: list[Path], device: torch.device) -> list[Row]:
+    model = load(run)
+    classifier = model.adapt(support)
+    calls = {
+        "classify 1 image": lambda: classifier.classify(images[:1]),
+        f"classify {len(images)} images": lambda: classifier.classify(images),
+        "adapt, 2-way 1-shot": lambda: model.adapt(support),
+        "load a run": lambda: load(run),
+    }
+    return compare("Python API", calls, device, rounds=3)
+
+
+def scale(device: torch.device) -> Iterator[Row]:
+    """Under a budget of 0.5 GB, with a tiny network, so that the data path is what is measured."""
+    tiny = ["data.size=16", "data.resize=84", "model.backbone=conv4", "model.options.width=8"]
+    tiny += ["pretrain.epochs=1", "pretrain.batch=512", "pretrain.warmup=0", "train.steps=100"]
+    for classes in (100, 1000):
+        with scratch() as folder:
+            case, data, run = f"{600 * classes:,} images", folder / "data", folder / "run"
+            yield timed(
+                "prepare", case, "prepare", write_photos(folder / "photos", classes, 600), "--out", data
+            )
+            settings = (f"data.path={data}", "data.memory_gb=0.5", f"device={device.type}", f"run.dir={run}")
+            work = "decode, pretrain an epoch, 100 steps, test"
+            yield timed(work, case, "train", "--config=msml_mini_cpu", *tiny, *settings)
+            yield timed("evaluate 10,000 episodes", case, "evaluate", run, "eval.episodes=10000")
+
+
+SUITES = {suite.__name__: suite for suite in (startup, usage, scale)}
+
+if __name__ == "__main__":
+    run_suites(SUITES, __doc__)

@@ -1,0 +1,192 @@
+"""Times the trainer's steps with WRN-22-10, beside the published algorithm and plain PyTorch.
+
+    python -m benchmarks.training [msml] [pretraining] [testing] [data] [compiled] [--json FILE]
+
+On a CPU a step takes many seconds, so the work is smaller and has fewer rounds.
+"""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.baselines import Plain, Published, plain_wrn
+from benchmarks.harness import Row, Work, compare, run_suites
+from benchmarks.workloads import Workload, stand_in_data
+from dist_msml.data.augment import DRAWS, Transform
+from dist_msml.data.episodes import Stream, uniforms
+from dist_msml.evaluation.features import FeatureBank
+from dist_msml.evaluation.scoring import Scorer
+from dist_msml.methods.msml import MSML
+from dist_msml.models.layers import Pass
+
+# Without dropout and augmentation all rivals compute the same numbers, at a size that is quick.
+CHECKED = ("model.backbone=wrn-10-2", "model.dropout=0", "precision=fp32", "data.size=40", "data.resize=40")
+
+
+def agree(what: str, found: Tensor, expected: Tensor, tolerance: float = 2e-3) -> None:
+    error = float((found - expected).norm() / expected.norm())
+    if not error < tolerance:
+        raise SystemExit(f"{what} differs from plain PyTorch by {error:.1e}")
+
+
+def msml_rivals(load: Workload) -> dict[str, Work]:
+    phase, method = load.meta_training(), load.method
+    assert isinstance(method, MSML)
+    (images,) = load.pool.stream([phase.episodes.rows(range(phase.tasks))])
+    batch, s = Transform(load.settings.data, load.world.device)(images), len(phase.support_labels)
+    task = (batch[:, :s], phase.support_labels, batch[:, s:], phase.query_labels)
+    return {
+        "ours": load.stepper(phase),
+        "plain": partial(Plain(method, load.world.bf16).step, *task),
+        "published": partial(Published(method, False).step, *task),
+    }
+
+
+def check_msml(device: torch.device, *overrides: str) -> None:
+    still = ("train.augment.area=None", "train.augment.flip=false", "train.tasks_per_step=2")
+    load = Workload(
+        "msml_paper_1shot", f"device={device.type}", *CHECKED, *still, "train.fixed_tasks=2", *overrides
+    )
+    rivals = msml_rivals(load)
+    losses = {name: torch.stack([run(), run()]) for name, run in rivals.items()}  # type: ignore[list-item]
+    for name, loss in losses.items():
+        agree(f"the loss of {name}, over two steps,", loss, losses["plain"])
+
+
+def msml(device: torch.device) -> Iterator[Row]:
+    """A meta-training step of the paper's recipe."""
+    check_msml(device)
+    on_gpu = device.type == "cuda"
+    for shots, tasks in itertools.product((1, 5), (1, 8) if on_gpu else (1,)):
+        settings = (f"msml_paper_{shots}shot", f"device={device.type}", f"train.tasks_per_step={tasks}")
+        rivals = msml_rivals(Workload(*settings))
+        work, published = f"MSML step, {tasks} x 5-way {shots}-shot", rivals["published"]
+        if tasks > 1 or not on_gpu:
+            del rivals["published"]
+        yield from compare(work, rivals, device, rounds=5 if on_gpu else 2, warmup=2 if on_gpu else 0)
+        if not on_gpu:  # minutes a step: once is all that it gets
+            yield from compare(
+                f"{work}, once", {"ours": rivals["ours"], "published": published}, device, rounds=0
+            )
+
+
+def compiled(device: torch.device) -> Iterator[Row]:
+    """The same step with each `compile` setting."""
+    modes = ("none", "fuse", "graphs") if device.type == "cuda" else ("none", "fuse")
+    loads = {mode: Workload("msml_paper_1shot", f"device={device.type}", f"compile={mode}") for mode in modes}
+    rivals = {f"compile={mode}": load.stepper(load.meta_training()) for mode, load in loads.items()}
+    losses = {name: torch.stack([run() for _ in range(3)]) for name, run in rivals.items()}
+    for name, loss in losses.items():
+        agree(
+            f"the loss with {name}", loss, losses["compile=none"], 3e-2 if loads["none"].world.bf16 else 2e-3
+        )
+    yield from compare("MSML step, 1 x 5-way 1-shot", rivals, device, rounds=3, warmup=0)
+
+
+def check_backbone(device: torch.device, how: Pass) -> None:
+    """Features, and the first filter's gradient, which has passed through every layer."""
+    backbone = Workload(
+        "msml_paper_1shot", f"device={device.type}", *CHECKED, "train.backbone=all"
+    ).method.backbone
+    plain = plain_wrn(backbone.net).train(how.statistics == "batch")
+    images = torch.randn(16, 3, 40, 40, generator=torch.Generator().manual_seed(0)).to(device)
+    features = backbone(images, how), plain(images)
+    agree("our features", *(value.detach() for value in features))
+    nets = backbone, plain
+    grads = (
+        torch.autograd.grad(f.sin().sum(), next(n.parameters()))[0]
+        for f, n in zip(features, nets, strict=True)
+    )
+    agree("our gradient", *grads, tolerance=2e-2)  # type: ignore[misc]  # rounding flips a few ReLUs
+
+
+def pretraining(device: torch.device) -> Iterator[Row]:
+    """A pretraining step. An epoch of the paper's recipe is 48,000 images."""
+    check_backbone(device, Pass("batch"))
+    batch = 128 if device.type == "cuda" else 32
+    load = Workload("msml_paper_1shot", f"device={device.type}", f"pretrain.batch={batch}")
+    ours = load.stepper(load.pretraining())
+    classifier = nn.Sequential(nn.Linear(640, 1000), nn.ReLU(), nn.Linear(1000, 20)).to(device)
+    net = nn.Sequential(plain_wrn(load.method.backbone.net), classifier)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=5e-4, nesterov=True)
+    (images,) = load.pool.stream([np.arange(batch)])
+    images, labels = Transform(load.settings.data, device)(images), torch.arange(batch, device=device) % 20
+
+    def plain() -> None:
+        optimizer.zero_grad()
+        with load.world.autocast():
+            loss = F.cross_entropy(net(images), labels)
+        loss.backward()
+        optimizer.step()
+
+    rounds, warmup = (7, 3) if device.type == "cuda" else (2, 0)
+    yield from compare(
+        f"pretraining step, {batch} images",
+        {"ours": ours, "plain": plain},
+        device,
+        rounds=rounds,
+        warmup=warmup,
+    )
+
+
+def testing(device: torch.device) -> Iterator[Row]:
+    """10,000 episodes with frozen statistics. A CPU gets fewer images, which leaves less to hide behind."""
+    check_backbone(device, Pass())
+    dataset = stand_in_data(20, 600 if device.type == "cuda" else 40)
+    head = ("model.norm=frozen", "method.head_start=class_means", "method.feature_length=10")
+    load = Workload("msml_paper_1shot", f"device={device.type}", *head)
+    settings, world, backbone = load.settings, load.world, load.method.backbone
+    scorer = Scorer(dataset, "test", 10_000, settings, world)
+    rows, net, transform = (
+        np.arange(len(scorer.pool)),
+        plain_wrn(backbone.net).eval(),
+        Transform(settings.data, device),
+    )
+
+    @torch.no_grad()
+    def plain() -> None:
+        for images in scorer.pool.stream(
+            np.array_split(rows, len(rows) // (500 if device.type == "cuda" else 16))
+        ):
+            with world.autocast():
+                net(transform(images))
+
+    rivals: dict[str, Work] = {
+        "embedding once, ours": partial(FeatureBank, backbone, scorer.pool, [rows], settings, world),
+        "10,000 episodes, ours": partial(scorer.score, load.method),
+        "embedding once, plain": plain,
+    }
+    rounds, warmup = (3, 1) if device.type == "cuda" else (0, 0)
+    yield from compare(f"testing on {len(rows):,} images", rivals, device, rounds=rounds, warmup=warmup)
+
+
+def data_rivals(load: Workload) -> dict[str, Work]:
+    phase = load.meta_training()
+    tasks = range(phase.tasks)
+    stream = load.pool.stream(map(phase.episodes.rows, itertools.repeat(tasks)))
+
+    def augmented() -> Tensor:
+        return phase.transform(
+            next(stream), uniforms(0, Stream.TRAIN_NOISE, tasks, phase.episodes.images, DRAWS)
+        )
+
+    return {"whole step": load.stepper(phase), "drawing, reading and augmenting alone": augmented}
+
+
+def data(device: torch.device) -> Iterator[Row]:
+    """All the data work of a step, as a share of the step, with the pool resident and in windows."""
+    recipes = ["msml_omniglot", "msml_mini_cpu"] + ["msml_paper_1shot"] * (device.type == "cuda")
+    for recipe, (pool, budget) in itertools.product(recipes, {"resident": 4, "windows": 0.0004}.items()):
+        load = Workload(recipe, f"device={device.type}", f"data.memory_gb={budget}")
+        yield from compare(f"data, {recipe}, {pool}", data_rivals(load), device, rounds=5, sample_seconds=0.2)
+
+
+SUITES = {suite.__name__: suite for suite in (msml, pretraining, testing, data, compiled)}
+
+if __name__ == "__main__":
+    run_suites(SUITES, __doc__)

@@ -1,0 +1,79 @@
+"""What can be shown of a GPU step without one.
+
+The `meta` device holds no values, so reading one back raises, and it refuses to mix with the host's tensors.
+"""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.communication import messages
+from benchmarks.training import check_backbone, check_msml
+from benchmarks.workloads import Workload
+from dist_msml.errors import UserError
+from dist_msml.models.layers import Pass
+from dist_msml.training.world import World
+from tests.support import tiny_run
+
+SMALL = ("data.size=16", "data.resize=20", "model.backbone=wrn-10-1", "model.dropout=0.5")
+AUGMENTED = [
+    f"{phase}.augment.{key}" for phase in ("train", "pretrain") for key in ("colour=0.2", "area=0.5")
+]
+
+
+class DeviceOperations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.count += not operation.is_view and isinstance(result, torch.Tensor) and result.is_meta
+        return result
+
+
+def operations(recipe, phase, *overrides):
+    small = SMALL if recipe.startswith("msml") else []
+    load = Workload(recipe, *small, *AUGMENTED, *overrides, world=World(torch.device("meta")))
+    step = load.stepper(getattr(load, phase)())
+    step()
+    with DeviceOperations() as seen:
+        assert step().is_meta
+    return seen.count
+
+
+@pytest.mark.parametrize(
+    "recipe", ["msml_paper_1shot", "msml_omniglot", "metasgd_paper", "protonet_omniglot"]
+)
+def test_a_step_never_waits_and_its_launches_do_not_grow_with_tasks(recipe):
+    loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None", "train.ways=None")
+    few, many = (
+        operations(
+            recipe, "meta_training", *loop, f"train.tasks_per_step={tasks}", f"train.tasks_per_part={tasks}"
+        )
+        for tasks in (2, 16)
+    )
+    assert few == many > 0
+
+
+def test_a_pretraining_step_never_waits():
+    few, many = (operations("msml_paper_1shot", "pretraining", f"pretrain.batch={size}") for size in (8, 64))
+    assert few == many > 0
+
+
+def test_a_meta_training_step_sends_one_message():
+    loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None")
+    assert messages("meta_training", *loop) == [4 * (282_128 + 640 * 5 + 5 + 3)]
+
+
+def test_our_steps_equal_the_published_algorithm_and_plain_pytorch(monkeypatch):
+    compared = []
+    monkeypatch.setattr("benchmarks.training.agree", lambda _what, *pair, **_: compared.append(pair))
+    check_msml(torch.device("cpu"), "method.steps=3", "method.stages=[1, 2, 3]", "episode.queries=2")
+    check_backbone(torch.device("cpu"), Pass("batch"))
+    assert len(compared) == 5
+    for ours, theirs in compared:
+        assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+
+
+def test_compiling_a_backbone_that_adapts_is_refused(tmp_path):
+    with pytest.raises(UserError, match="adapts the head alone"):
+        tiny_run(tmp_path, "method.name=metasgd", "compile=fuse")
