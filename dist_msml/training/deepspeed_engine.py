@@ -71,7 +71,7 @@ class DeepSpeed(Engine):
         return self.message.figures.clone()
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for layout, shard, names in self._groups():
             for key, value in sorted(self.optimizer.state.get(shard, {}).items()):
                 values = [value] * len(names) if key == "step" else layout.views(self._whole(value))

@@ -36,7 +36,7 @@ class Tracker:
                     stdout=2,
                     stderr=log,
                     start_new_session=True,
-                    # A sweep's agent offers its own W&B service, which is on one node and ends with the agent.
+                    # A sweep's agent offers its W&B service, which is on one node and ends with the agent.
                     env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"},
                 )
         except OSError as error:

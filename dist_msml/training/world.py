@@ -17,6 +17,7 @@ from dist_msml.errors import UserError, say
 from dist_msml.settings import Settings
 
 T = TypeVar("T")
+START_SECONDS = 1800  # as long as PyTorch waits for a rank
 
 
 @dataclass(frozen=True)
@@ -118,13 +119,13 @@ def join_world(settings: Settings) -> Iterator[World]:
         yield alone
         return
     on_gpu = alone.device.type == "cuda"
-    local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+    local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
     sharing = -(-local // torch.cuda.device_count()) if on_gpu else local
     ours = not dist.is_initialized()
     with _lost_ranks_reported():
         if ours:
             _connect(alone.device if on_gpu and sharing == 1 else None)  # NCCL refuses two ranks on one GPU
-        control = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        control: Any = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
         yield World(alone.device, alone.bf16, dist.get_rank(), dist.get_world_size(), sharing, control)
         dist.barrier(group=control)
     if ours:
@@ -136,7 +137,7 @@ def join_alone(device: torch.device) -> None:
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def _connect(gpu: torch.device | None) -> None:
@@ -153,7 +154,7 @@ def _attempt(store: dist.Store, rank: int, size: int) -> int:
         store.add(f"informed-{attempt}", 1)
         return attempt
     attempt, answered = store.add("attempts", 1), 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + START_SECONDS
     while store.add(f"informed-{attempt}", 0) < size - 1:
         if answered < store.add("questions", 0):
             answered += 1
@@ -161,7 +162,7 @@ def _attempt(store: dist.Store, rank: int, size: int) -> int:
         elif time.monotonic() < deadline:
             time.sleep(0.01)
         else:
-            raise UserError(f"not all of the {size} ranks started within {store.timeout}")
+            raise UserError(f"not all of the {size} ranks started within {START_SECONDS} seconds")
     return attempt
 
 
