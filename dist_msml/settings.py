@@ -80,6 +80,7 @@ class MethodSettings(Section):
     second_order: bool = True
     head_start: Literal["class_means", "learned"] = "class_means"
     feature_length: Rate | None = 10.0
+    whiten: bool = False
     metric: Literal["cosine", "euclidean"] = "cosine"
     backend: Literal["auto", "reference", "torch", "triton"] = "auto"
     options: dict[str, Any] = {}

@@ -30,7 +30,7 @@ class Transform:
         """images [..., resize, resize, channels], draws [..., DRAWS] -> [..., channels, size, size]"""
         batch = images.flatten(0, -4).permute(0, 3, 1, 2)
         if draws is None or self.augment == PLAIN:
-            edge = (self.resize - self.size) // 2
+            edge = round((self.resize - self.size) / 2)  # as timm and torchvision crop
             batch = batch[..., edge : edge + self.size, edge : edge + self.size].float()
         else:
             draws = draws.reshape(-1, DRAWS)

@@ -24,8 +24,6 @@ class Dataset:
         self.name = manifest.name
         self.synthetic = manifest.synthetic
         self.data_hash = manifest.data_hash
-        self.shorter_side = manifest.shorter_side
-        """Larger images were shrunk to this. `load_image` takes it, to treat new images alike."""
         self.splits = [split for split in SPLITS if split in manifest.splits]
         self._store = store
         self._manifest = manifest

@@ -14,6 +14,7 @@ from dist_msml.methods.base import FeatureMethod, manifold_distance
 from dist_msml.methods.linear_head import LinearHeadMethod
 from dist_msml.methods.schedule import step_factors
 from dist_msml.models.backbone import Backbone
+from dist_msml.models.whitening import Whitening
 from dist_msml.settings import Settings
 from msml_kernels import adapt_head, head_backend
 
@@ -29,6 +30,9 @@ class MSML(LinearHeadMethod, FeatureMethod):
         # Positive quantities are learned as logarithms.
         sizes = torch.tensor(step_factors(method)) * method.step_size
         self.log_step_sizes = nn.Parameter(sizes.log(), requires_grad=method.learn_step_size)
+        if method.whiten and not backbone.task_independent:
+            raise UserError("method.whiten=true needs model.norm=frozen")
+        self.whitening = Whitening(backbone.features) if method.whiten else None
 
     def classify(
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]
@@ -57,6 +61,9 @@ class MSML(LinearHeadMethod, FeatureMethod):
             "feature_length": float(support.norm(dim=-1).mean()),
         }
         return figures if self.prior_weight is None else figures | {"prior_weight": float(self.prior_weight)}
+
+    def _scale(self, features: Tensor) -> Tensor:
+        return super()._scale(self.whitening(features) if self.whitening else features)
 
     def _adapt(
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]

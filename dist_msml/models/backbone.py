@@ -161,6 +161,15 @@ def _task_aware(module: nn.Module) -> nn.Module:
         norm.load_state_dict(module.state_dict(), strict=False)
         # timm's norm layers may have their activation built in.
         return nn.Sequential(norm, module.get_submodule("act")) if hasattr(module, "act") else norm
+    if type(module) is nn.Conv2d and module.kernel_size == (1, 1) and module.in_channels < 8:
+        _stride_by_slicing(module)
     for name, child in module.named_children():
         setattr(module, name, _task_aware(child))
     return module
+
+
+def _stride_by_slicing(conv: nn.Conv2d) -> None:
+    """On a CPU, PyTorch's backward pass corrupts memory for a narrow, strided 1x1 filter, channels last."""
+    if conv.padding == (0, 0):
+        (down, across), conv.stride = conv.stride, (1, 1)
+        conv.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::down, ::across])

@@ -55,8 +55,6 @@ class TimmModel:
         for layer in model.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0  # some drop parts of what all images share, such as position biases
-            if isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.in_channels < 8:
-                _stride_by_slicing(layer)
         return nn.Sequential(OrderedDict(model=model, dropout=nn.Dropout(settings.model.dropout)))
 
     def _create(self, pretrained: bool, options: dict[str, Any]) -> nn.Module:
@@ -97,13 +95,6 @@ class TimmModel:
             raise weights.misfit(self.name, _brief(error)) from None
         del model.pretrained_cfg["state_dict"]  # type: ignore[union-attr, operator]  # a second copy of the weights
         return model
-
-
-def _stride_by_slicing(conv: nn.Conv2d) -> None:
-    """On a CPU, PyTorch's backward pass corrupts memory for a narrow, strided 1x1 filter, channels last."""
-    if type(conv) is nn.Conv2d and conv.padding == (0, 0):
-        (down, across), conv.stride = conv.stride, (1, 1)
-        conv.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::down, ::across])
 
 
 def _brief(error: Exception) -> str:

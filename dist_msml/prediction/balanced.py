@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dist_msml.data.tasks import Tasks
 from dist_msml.methods import METHODS, FeatureMethod, Method
+from msml_kernels.backends import no_autocast
 
 #: The most activations that one task's support images may hold. It is fixed, since it shapes the tasks.
 SUPPORT_BYTES = 4 << 30
@@ -81,7 +82,7 @@ class BalancedTasks:
         """support [tasks, s, ...], query [tasks, q, ...] -> [tasks, q, ways]"""
         method, labels, last = self.method, self.labels.expand(len(support), -1), [max(self.method.stages)]
         if isinstance(method, FeatureMethod):
-            with torch.autocast(support.device.type, enabled=False):  # copies: a method may work in place
+            with no_autocast(support.device):  # copies: a method may work in place
                 return method.classify(support.contiguous(), labels, query.clone(), self.ways, last)[0]
         images = self.transform(torch.cat([support, query], dim=1))
         return method(Tasks(images, labels, self.ways), last)[0].float()

@@ -5,15 +5,18 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from dist_msml.data.pool import Pool
+from dist_msml.evaluation.features import FeatureBank
 from dist_msml.evaluation.interval import ci95
 from dist_msml.evaluation.results import headline, summarise
 from dist_msml.evaluation.scoring import NotFiniteError, Scorer
 from dist_msml.evaluation.transfer import transfer_accuracy
 from dist_msml.memory import scoring_budget, training_budget
 from dist_msml.methods import Method
+from dist_msml.models.whitening import Whitening, sample_rows
 from dist_msml.reporting.sample import sample_episode
 from dist_msml.run_folder import RunFolder, read_json, write_json
 from dist_msml.settings import Settings
@@ -114,10 +117,22 @@ class _Run:
             self._load(self.method)
             if self.plan.calibrates:
                 calibrate(backbone, self.pool, self.settings, self.world)
+        whitened = self._fit_whitening()
         self.progress.phase, self.progress.step, self.progress.totals = "train", 0, []
-        if self.settings.train.steps:
+        if self.settings.train.steps or whitened:
             self.progress.provenance.classes = sorted({*self.progress.provenance.classes, *self.plan.classes})
         job.save(self.method)
+
+    def _fit_whitening(self) -> bool:
+        whitening = getattr(self.method, "whitening", None)
+        if not isinstance(whitening, Whitening):
+            return False
+        rows = sample_rows(self.pool.counts)
+        bank = FeatureBank(
+            self.method.backbone, self.pool, rows, self.settings, self.world, self.job.stop.check
+        )
+        whitening.fit(bank[np.concatenate(rows)], [len(members) for members in rows])
+        return True
 
     def _check_transfer(self) -> None:
         if not (split := self.plan.transfer_split):

@@ -12,6 +12,7 @@ from benchmarks.training import check_backbone, check_msml
 from benchmarks.workloads import Workload
 from dist_msml.errors import UserError
 from dist_msml.models.layers import Pass
+from dist_msml.training.engine import Layout
 from dist_msml.training.world import World
 from tests.support import tiny_run
 
@@ -61,7 +62,8 @@ def test_a_pretraining_step_never_waits():
 
 def test_a_meta_training_step_sends_one_message():
     loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None")
-    assert messages("meta_training", *loop) == [4 * (282_128 + 640 * 5 + 5 + 3)]
+    backbone, head, bias, figures = 282_128, 640 * 5, Layout.ALIGNMENT, 3
+    assert messages("meta_training", *loop) == [4 * (backbone + head + bias + figures)]
 
 
 def test_our_steps_equal_the_published_algorithm_and_plain_pytorch(monkeypatch):

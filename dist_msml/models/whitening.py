@@ -1,0 +1,47 @@
+"""Damps the directions in which the images of one class differ, such as pose and background.
+
+They are much the same for unseen classes, so they can be measured on the training classes.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+MOST_CLASSES, MOST_IMAGES = 128, 2048
+# Both were chosen on DINOv2-S features of mini-ImageNet's training and validation classes.
+RIDGE = 2.0  # in units of the mean eigenvalue
+PRIOR_CLASSES = 16  # the mean of a few classes says little of the others, so it is drawn toward zero
+
+
+class Whitening(nn.Module):
+    """Within-class covariance normalisation. Until it is fitted, it changes only the features' length."""
+
+    centre: Tensor
+    matrix: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("matrix", torch.eye(features))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (F.normalize(features, dim=-1) - self.centre) @ self.matrix
+
+    def fit(self, features: Tensor, counts: list[int]) -> None:
+        """features [sum(counts), d], class by class"""
+        classes = F.normalize(features.cpu().double(), dim=-1).split(counts)
+        residuals = torch.cat([members - members.mean(0) for members in classes])
+        images, d = residuals.shape
+        spread, directions = torch.linalg.eigh(residuals.T @ residuals)
+        ridge = RIDGE * (1 + d / images)  # few images make a noisy covariance
+        gains = (1 + spread / spread.mean().clamp_min(1e-12) / ridge).rsqrt()
+        self.matrix.copy_(directions * gains @ directions.T)
+        self.centre.copy_(sum(members.mean(0) for members in classes) / (len(classes) + PRIOR_CLASSES))
+
+
+def sample_rows(counts: np.ndarray) -> list[np.ndarray]:
+    """The pool rows to fit on, for each of some evenly spaced classes."""
+    classes = np.linspace(0, len(counts) - 1, min(len(counts), MOST_CLASSES)).round().astype(int)
+    starts = np.cumsum(counts) - counts
+    return [starts[c] + np.arange(min(counts[c], MOST_IMAGES // len(classes))) for c in classes]
