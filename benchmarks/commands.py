@@ -82,8 +82,8 @@ def python_api(run: Path, support: Path, images: list[Path], device: torch.devic
     model = load(run)
     classifier = model.adapt(support)
     calls = {
-        "classify 1 image": lambda: classifier.classify(images[:1]),
-        f"classify {len(images)} images": lambda: classifier.classify(images),
+        "classify 1 image": lambda: classifier.predict(images[:1]),
+        f"classify {len(images)} images": lambda: classifier.predict(images),
         "adapt, 2-way 1-shot": lambda: model.adapt(support),
         "load a run": lambda: load(run),
     }

@@ -58,7 +58,7 @@ class Rival(nn.Module):
         return logits[None]
 
     def vmap(self, tasks: Tasks) -> Tensor:
-        weights = dict(self.net.named_parameters())
+        weights: dict[str, Tensor] = dict(self.net.named_parameters())
 
         def loss(weights: dict[str, Tensor], images: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(functional_call(self.net, weights, images), labels)

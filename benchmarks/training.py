@@ -98,11 +98,11 @@ def check_backbone(device: torch.device, how: Pass) -> None:
     features = backbone(images, how), plain(images)
     agree("our features", *(value.detach() for value in features))
     nets = backbone, plain
-    grads = (
+    ours, theirs = (
         torch.autograd.grad(f.sin().sum(), next(n.parameters()))[0]
         for f, n in zip(features, nets, strict=True)
     )
-    agree("our gradient", *grads, tolerance=2e-2)  # type: ignore[misc]  # rounding flips a few ReLUs
+    agree("our gradient", ours, theirs, tolerance=2e-2)  # rounding flips a few ReLUs
 
 
 def pretraining(device: torch.device) -> Iterator[Row]:

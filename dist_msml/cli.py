@@ -10,6 +10,7 @@ COMMANDS = {
     "evaluate": "score a finished run again",
     "predict": "classify images, given a few labelled ones",
     "report": "compare runs in one HTML page",
+    "reproduce": "make a table of results, beside the published ones",
     "doctor": "check this machine and the kernels on it",
 }
 

@@ -18,6 +18,7 @@ class Conv4(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
+            assert isinstance(block, ConvNorm)
             x = block.pooled(x).relu_()  # ReLU commutes with the maximum, and costs less after it
         x = self.dropout(x.flatten(1))
         return self.hidden(x).relu_() if self.hidden else x

@@ -31,13 +31,14 @@ class Whitening(nn.Module):
     def fit(self, features: Tensor, counts: list[int]) -> None:
         """features [sum(counts), d], class by class"""
         classes = F.normalize(features.cpu().double(), dim=-1).split(counts)
-        residuals = torch.cat([members - members.mean(0) for members in classes])
+        means = torch.stack([members.mean(0) for members in classes])
+        residuals = torch.cat([members - mean for members, mean in zip(classes, means, strict=True)])
         images, d = residuals.shape
         spread, directions = torch.linalg.eigh(residuals.T @ residuals)
         ridge = RIDGE * (1 + d / images)  # few images make a noisy covariance
         gains = (1 + spread / spread.mean().clamp_min(1e-12) / ridge).rsqrt()
         self.matrix.copy_(directions * gains @ directions.T)
-        self.centre.copy_(sum(members.mean(0) for members in classes) / (len(classes) + PRIOR_CLASSES))
+        self.centre.copy_(means.sum(0) / (len(classes) + PRIOR_CLASSES))
 
 
 def sample_rows(counts: np.ndarray) -> list[np.ndarray]:

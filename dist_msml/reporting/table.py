@@ -9,7 +9,7 @@ from dist_msml.evaluation.interval import ci95
 from dist_msml.reporting.runs import Run, varying_keys
 
 Table = list[list[str]]  # the first row is the header
-NUMERIC = ("Episodes", "Accuracy (%)", "Paired difference", "Gain over cosine")
+NUMERIC = ("Episodes", "Accuracy (%)", "Published", "Paired difference", "Gain over cosine")
 SHOWN = ("method.name", "model.backbone", "episode.ways", "episode.shots", "eval.episodes", "eval.split")
 MOST_SETTINGS = 3  # columns for the other settings that vary
 LATEX = {
@@ -22,16 +22,42 @@ LATEX = {
 
 
 def tabulate(runs: Sequence[Run], swept: str | None = None) -> Table:
-    """A row for each run. A column that is empty in every row is left out."""
+    """A row for each run."""
     references: dict[tuple[Any, ...], Run] = {}
     for run in runs:
         if run.episodes is not None:
             references.setdefault(run.episode_key, run)
     keys = [key for key in varying_keys(runs) if key not in SHOWN]
     keys = keys if len(keys) <= MOST_SETTINGS else [key for key in keys if key == swept]
-    rows = [_row(run, keys, references) for run in runs]
+    return filled_columns([_row(run, keys, references) for run in runs])
+
+
+def filled_columns(rows: Sequence[dict[str, str]]) -> Table:
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     return [header, *([row[name] for name in header] for row in rows)]
+
+
+def interval(mean: float, half_width: float, sign: str = "") -> str:
+    return f"{mean:{sign}.2f} ± {half_width:.2f}"
+
+
+def paired_difference(run: Run, reference: Run) -> str:
+    """Of two runs that met the same episodes, over those that both have."""
+    if run.episodes is None or reference.episodes is None:
+        return ""
+    shared = min(len(run.episodes), len(reference.episodes))
+    gains = run.episodes[:shared] - reference.episodes[:shared]
+    return interval(gains.mean(), ci95(gains), "+")
+
+
+def caveats(run: Run) -> str:
+    notes = {
+        "unfinished": not run.results,
+        "transductive": run.results.get("transductive"),
+        "outside data": run.results.get("outside_data"),
+        "synthetic data": run.results.get("synthetic"),
+    }
+    return ", ".join(note for note, holds in notes.items() if holds)
 
 
 def _row(run: Run, keys: list[str], references: dict[tuple[Any, ...], Run]) -> dict[str, str]:
@@ -40,17 +66,9 @@ def _row(run: Run, keys: list[str], references: dict[tuple[Any, ...], Run]) -> d
     difference = against = ""
     if run.episodes is not None and (reference := references[run.episode_key]) is not run:
         assert reference.episodes is not None
-        shared = min(len(run.episodes), len(reference.episodes))  # episode i is the same in both
-        gains = run.episodes[:shared] - reference.episodes[:shared]
-        difference = f"{gains.mean():+.2f} ± {ci95(gains):.2f}"
-        partly = len(run.episodes) != len(reference.episodes)
-        against = reference.name + (f" (first {shared} episodes)" if partly else "")
-    notes = {
-        "unfinished": not results,
-        "transductive": results.get("transductive"),
-        "outside data": results.get("outside_data"),
-        "synthetic data": results.get("synthetic"),
-    }
+        counts = {len(run.episodes), len(reference.episodes)}
+        difference = paired_difference(run, reference)
+        against = reference.name + (f" (first {min(counts)} episodes)" if len(counts) > 1 else "")
     return {
         "Run": run.name,
         "Method": settings.method.name,
@@ -59,11 +77,11 @@ def _row(run: Run, keys: list[str], references: dict[tuple[Any, ...], Run]) -> d
         "Task": f"{settings.episode.ways}-way {settings.episode.shots}-shot",
         **{key: str(to_values(settings).get(key)) for key in keys},
         "Episodes": str(results.get("episodes", "")),
-        "Accuracy (%)": f"{results['accuracy']:.2f} ± {results['ci95']:.2f}" if results else "",
+        "Accuracy (%)": interval(results["accuracy"], results["ci95"]) if results else "",
         "Paired difference": difference,
         "Against": against,
-        "Gain over cosine": f"{cosine['gain']:+.2f} ± {cosine['gain_ci95']:.2f}" if cosine else "",
-        "Notes": ", ".join(note for note, holds in notes.items() if holds),
+        "Gain over cosine": interval(cosine["gain"], cosine["gain_ci95"], "+") if cosine else "",
+        "Notes": caveats(run),
     }
 
 

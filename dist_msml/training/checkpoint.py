@@ -57,7 +57,8 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> Self:
         tensors, facts = load_tensors(path)
-        checkpoint = cls(Progress(**facts | {"provenance": Provenance(**facts["provenance"])}))
+        facts["provenance"] = Provenance(**facts["provenance"])
+        checkpoint = cls(Progress(**facts))
         for label, value in tensors.items():
             group, name = label.split("/", 1)
             getattr(checkpoint, group)[name] = value

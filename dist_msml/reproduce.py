@@ -1,0 +1,48 @@
+"""Make the runs that a table of results still lacks, and print it beside the published figures."""
+
+import argparse
+
+from dist_msml.allocator import keep_freed_memory
+from dist_msml.errors import reported_errors
+from dist_msml.reproduction.tables import TABLES
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="dist-msml reproduce",
+        usage="%(prog)s TABLE [--only PATTERN] [KEY=VALUE ...]",
+        description=__doc__,
+        epilog="tables:\n"
+        + "".join(f"  {name:14}{table.summary}\n" for name, table in TABLES.items())
+        + "\nSettings apply to every row. The runs are kept in runs/TABLE, or in the run.dir given.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("table", metavar="TABLE", choices=TABLES)
+    parser.add_argument(
+        "--only",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="rows such as '*-1shot'; may be repeated",
+    )
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    arguments, overrides = parser.parse_known_args(argv)
+    with reported_errors():
+        from dist_msml.reproduction.runs import plan_runs, results_table
+
+        planned = plan_runs(arguments.table, arguments.only, overrides)
+        from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
+        from dist_msml.training.world import join_world
+
+        keep_freed_memory()
+        with join_world(next(iter(planned.values()))) as world:
+            for number, (row, settings) in enumerate(planned.items(), start=1):
+                world.say(f"Row {number} of {len(planned)}: {row.name}")
+                train(settings)
+            if world.leader:
+                print(results_table(planned), end="")
+
+
+if __name__ == "__main__":
+    main()

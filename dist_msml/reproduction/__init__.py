@@ -1,0 +1,1 @@
+"""The tables of results, and how their runs are made."""
