@@ -18,7 +18,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -129,27 +129,22 @@ def environment(device: torch.device | str) -> dict[str, str]:
     }
 
 
-def markdown(rows: Sequence[Row]) -> str:
-    lines = ["| work | rival | median ms | spread | ratio | peak MB |", "|---|---|--:|--:|--:|--:|"]
+def report(rows: Iterable[Row], device: torch.device | str, json_path: Path | None = None) -> None:
+    """Print a table, and append each row to `json_path`, as the rows come: a failure later loses none."""
+    setting = environment(device)
+    print(", ".join(f"{key} {value}" for key, value in setting.items()), end="\n\n")
+    print("| work | rival | median ms | spread | ratio | peak MB |\n|---|---|--:|--:|--:|--:|")
     for row in rows:
         median = f"{row.median_ms:,.0f}" if row.median_ms >= 100 else f"{row.median_ms:.3g}"
         peak = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
-        lines.append(
-            f"| {row.work} | {row.rival} | {median} | {row.spread:.0%} | {row.ratio:.2f}x | {peak} |"
+        print(
+            f"| {row.work} | {row.rival} | {median} | {row.spread:.0%} | {row.ratio:.2f}x | {peak} |",
+            flush=True,
         )
-    return "\n".join(lines)
-
-
-def report(rows: Sequence[Row], device: torch.device | str, json_path: Path | None = None) -> None:
-    """Print the table, and append to `json_path` a line for each row, with the hardware and versions."""
-    setting = environment(device)
-    print(
-        ", ".join(f"{key} {value}" for key, value in setting.items()), markdown(rows), sep="\n\n", flush=True
-    )
-    if json_path:
-        json_path.parent.mkdir(parents=True, exist_ok=True)
-        with json_path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(dataclasses.asdict(row) | setting) + "\n" for row in rows)
+        if json_path:
+            json_path.parent.mkdir(parents=True, exist_ok=True)
+            with json_path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(dataclasses.asdict(row) | setting) + "\n")
 
 
 def run_suites(
@@ -168,9 +163,4 @@ def run_suites(
     keep_freed_memory()
     for name in options.suites or suites:
         print(f"timing {name} ...", file=sys.stderr)
-        rows = []
-        try:
-            for row in suites[name](options.device):
-                rows.append(row)
-        finally:  # what was measured before a failure still counts
-            report(rows, options.device, options.json)
+        report(suites[name](options.device), options.device, options.json)

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.harness import Row, compare, report
-from benchmarks.metasgd_rivals import Rival, as_rival
+from benchmarks.metasgd_rivals import NativeNorm, Rival, as_rival
 from dist_msml.allocator import keep_freed_memory
 from dist_msml.config import load_settings
 from dist_msml.data.tasks import Tasks
@@ -26,7 +26,7 @@ from dist_msml.memory import tasks_at_once
 from dist_msml.methods import build_method
 from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.settings import EpisodeSettings
-from dist_msml.training.world import World
+from dist_msml.training.world import single_process
 
 Forward = Callable[[Tasks], Tensor]
 
@@ -66,23 +66,30 @@ def check(name: str, ours: list[Tensor], theirs: list[Tensor]) -> None:
 
 
 def measure(device: torch.device, ways: int, count: int, rounds: int, compiled: bool = False) -> list[Row]:
-    settings = load_settings("metasgd_paper", [f"episode.ways={ways}"])
-    method = build_method(settings).to(device)
+    settings = load_settings(
+        "metasgd_paper", [f"episode.ways={ways}", f"device={device.type}", "precision=fp32"]
+    )
+    world, method = single_process(settings), build_method(settings).to(device)
     assert isinstance(method, MetaSGD)
-    rival, data = Rival(method, torch.channels_last), make_tasks(count, settings.episode, device)
-    at_once = tasks_at_once(method, settings.episode, World(device=device))
-    steps = {"dist-msml": partial(step, method, lambda tasks: method(tasks, [1])[0], at_once, *data)}
+    looped, mapped = Rival(method), Rival(method, NativeNorm)
+    rivals: dict[str, tuple[Rival, Forward, int]] = {}
     for library in ("learn2learn", "higher"):
         if importlib.util.find_spec(library):
-            steps[library] = partial(step, rival, getattr(rival, library), 1, *data)
+            rivals[library] = (looped, getattr(looped, library), 1)
         else:
             print(f"{library} is not installed, and is left out", file=sys.stderr)
-    steps["torch.func.vmap"] = partial(step, rival, rival.vmap, count, *data)
+    rivals["torch.func.vmap"] = (mapped, mapped.vmap, count)
     if compiled:
-        steps["torch.func.vmap, compiled"] = partial(step, rival, torch.compile(rival.vmap), count, *data)
+        rivals["torch.func.vmap, compiled"] = (mapped, torch.compile(mapped.vmap), count)
+    data, at_once = (
+        make_tasks(count, settings.episode, device),
+        tasks_at_once(method, settings.episode, world),
+    )
+    steps = {"dist-msml": partial(step, method, lambda tasks: method(tasks, [1])[0], at_once, *data)}
     logits = steps["dist-msml"]()
-    for name, run in list(steps.items())[1:]:
-        check(f"the logits of {name}", [logits], [run()])
+    for name, (rival, forward, size) in rivals.items():
+        steps[name] = partial(step, rival, forward, size, *data)
+        check(f"the logits of {name}", [logits], [steps[name]()])
         check(f"the gradients of {name}", as_rival(method, gradient), list(map(gradient, rival.parameters())))
     work = f"Meta-SGD step, {count} tasks, {ways}-way 1-shot"
     return compare(work, steps, device, rounds=rounds, warmup=int(device.type == "cuda"))
@@ -102,8 +109,8 @@ def main() -> None:
     if not options.plain_malloc:
         keep_freed_memory()
     count = options.tasks or (4 if device.type == "cpu" else 16)
-    rows = [measure(device, ways, count, options.rounds, options.compiled) for ways in options.ways]
-    report([row for group in rows for row in group], device, options.json)
+    groups = (measure(device, ways, count, options.rounds, options.compiled) for ways in options.ways)
+    report((row for group in groups for row in group), device, options.json)
 
 
 if __name__ == "__main__":

@@ -13,28 +13,35 @@ from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.models.conv4 import Conv4
 
 
+class NativeNorm(nn.BatchNorm2d):
+    """For `vmap`, under which PyTorch's route to cuDNN fails on channels-last input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.native_batch_norm(x, self.weight, self.bias, None, None, True, 0.0, self.eps)[0]
+
+
 class Rival(nn.Module):
     """The method's Conv4, head and step sizes in PyTorch's own layers, with `batch` statistics."""
 
-    def __init__(self, method: MetaSGD, layout: torch.memory_format) -> None:
+    def __init__(self, method: MetaSGD, norm: type[nn.BatchNorm2d] = nn.BatchNorm2d) -> None:
         super().__init__()
         ours = method.backbone.net
         assert isinstance(ours, Conv4) and ours.hidden
         layers: list[nn.Module] = []
         for block in ours.blocks:
             outputs, inputs = block.get_parameter("weight").shape[:2]
-            norm = nn.BatchNorm2d(outputs, track_running_stats=False)
-            layers += [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), norm, nn.ReLU(), nn.MaxPool2d(2)]
+            convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+            layers += [convolution, norm(outputs, track_running_stats=False), nn.ReLU(), nn.MaxPool2d(2)]
         hidden, head = nn.Linear(ours.hidden.in_features, len(method.weight)), nn.Linear(*method.weight.shape)
         self.net = nn.Sequential(*layers, nn.Flatten(), hidden, nn.ReLU(), head).to(method.weight)
-        self.net.to(memory_format=layout)  # type: ignore[call-overload]
-        self.sizes, self.layout = nn.ParameterList(copy.deepcopy(list(self.net.parameters()))), layout
+        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.sizes = nn.ParameterList(copy.deepcopy(list(self.net.parameters())))
         with torch.no_grad():
             for theirs, value in zip(self.parameters(), as_rival(method, lambda p: p), strict=True):
                 theirs.copy_(value)
 
     def images(self, images: Tensor) -> Tensor:
-        return images.contiguous(memory_format=self.layout)
+        return images.contiguous(memory_format=torch.channels_last)
 
     def learn2learn(self, tasks: Tasks) -> Tensor:
         import learn2learn

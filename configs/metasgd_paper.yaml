@@ -14,5 +14,4 @@ train:
   steps: 3000
   tasks_per_step: 32
   backbone: all
-  lr: 1.0e-3
-  schedule: constant
+  lr: 2.0e-3

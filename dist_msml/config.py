@@ -19,6 +19,7 @@ RECIPES = Path(__file__).parent / "recipes"
 PLACEMENT = (
     "name",
     "device",
+    "deterministic",
     "compile",
     "engine",
     "deepspeed.",

@@ -168,6 +168,7 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    deterministic: bool = False
     compile: Literal["none", "fuse", "graphs"] = "none"
     engine: Literal["ddp", "deepspeed"] = "ddp"
     deepspeed: DeepSpeedSettings = DeepSpeedSettings()

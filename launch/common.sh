@@ -77,7 +77,7 @@ was_stopped() {
 requeue() {
   [ "$(scontrol show job "$JOB" | sed -n 's/.*JobState=\([A-Z]*\).*/\1/p' | head -n 1)" = RUNNING ] || return 0
   if [ "${SLURM_RESTART_COUNT:-0}" -ge "${MAX_REQUEUES:-100}" ]; then
-    echo "Not requeued again: MAX_REQUEUES is ${MAX_REQUEUES:-100}. The same sbatch command resumes the run." >&2
+    echo "Not requeued again: MAX_REQUEUES is ${MAX_REQUEUES:-100}. docs/clusters.md says how to resume." >&2
     return 0
   fi
   echo "Requeueing job $JOB." >&2

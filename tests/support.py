@@ -83,3 +83,12 @@ def last_weights(folder):
 
 def assert_same_weights(one, other, atol=0.0):
     torch.testing.assert_close(last_weights(one), last_weights(other), atol=atol, rtol=0)
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0))

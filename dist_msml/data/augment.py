@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_msml.data.pool import to_device
 from dist_msml.settings import AugmentSettings, DataSettings
+from msml_kernels.backends import no_autocast
 
 DRAWS = 10  # uniforms for an image: six for geometry, three for colour, one for its dropout key
 PLAIN = AugmentSettings()
@@ -34,7 +35,8 @@ class Transform:
             batch = batch[..., edge : edge + self.size, edge : edge + self.size].float()
         else:
             draws = draws.reshape(-1, DRAWS)
-            batch = self._recolour(self._warp(batch.float(), draws[:, :6]), draws[:, 6:9])
+            with no_autocast(self.device):  # a bf16 grid would be off by half a pixel
+                batch = self._recolour(self._warp(batch.float(), draws[:, :6]), draws[:, 6:9])
         batch = torch.addcmul(self.offset, batch, self.scale)
         # `contiguous` leaves a one-channel batch as it is, and convolutions would then run channels first.
         batch = torch.empty_like(batch, memory_format=torch.channels_last).copy_(batch)

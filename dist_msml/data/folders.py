@@ -1,6 +1,7 @@
 """Walking a user's folders."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,14 @@ LITTER = {
     "system volume information",
     "lost+found",
 }
+OWN_SHARD = re.compile(r"(train|val|test)-[0-9a-f]{8}-\d{6}\.tar")
+
+
+def is_prepared(folder: str | Path) -> bool:
+    """Whether `prepare` made this folder. Its shards are copies of images, and must not pass for classes."""
+    return os.path.isfile(os.path.join(folder, "manifest.json")) and any(
+        map(OWN_SHARD.fullmatch, os.listdir(folder))
+    )
 
 
 def is_litter(name: str) -> bool:
@@ -30,7 +39,7 @@ def suffix(name: str) -> str:
 
 
 def walk(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every file under `folder` that is not litter, in sorted order. Links are followed."""
+    """Every file under `folder` but litter and inner prepared sets, in sorted order. Links are followed."""
     real = os.path.realpath(folder)
     if real in above:
         raise UserError(f"{folder} is a link to a folder that contains it")
@@ -40,6 +49,7 @@ def walk(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:
         if is_litter(entry.name):
             continue
         if entry.is_dir():
-            yield from walk(entry.path, (*above, real))
+            if not is_prepared(entry.path):
+                yield from walk(entry.path, (*above, real))
         elif entry.is_file() or not os.path.exists(entry.path):  # A broken link is named when it is read.
             yield entry.path

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from dist_msml.data.blobs import Blob
+from dist_msml.data.blobs import Blob, some
 from dist_msml.data.folders import suffix, walk
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, say
 
 SHORTER_SIDE = 512
 MAX_PIXELS = 250_000_000
@@ -35,8 +35,11 @@ class Stored(NamedTuple):
 
 
 def find_images(folder: str | Path) -> list[Path]:
-    """The image files under `folder`, at any depth, sorted, without system litter."""
-    return [Path(path) for path in walk(folder) if suffix(path) in IMAGE_SUFFIXES]
+    """The image files under `folder`, at any depth, sorted. Other files, litter aside, are named."""
+    paths = list(walk(folder))
+    if others := [path for path in paths if suffix(path) not in IMAGE_SUFFIXES]:
+        say(f"Other files, not used ({len(others):,}): {some(others)}")
+    return [Path(path) for path in paths if suffix(path) in IMAGE_SUFFIXES]
 
 
 def load_image(
@@ -125,11 +128,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         top = 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= top:
             raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
-        if image.mode == "F":
-            values = np.rint(values * 255)
-        elif values.max() > 255:  # Otherwise these are 8-bit values in a wide file, and would turn black.
-            values = values >> 8
-        return Image.fromarray(values.astype(np.uint8))
+        return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "L" else image.convert("RGB")
@@ -137,6 +136,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def _encode(image: Image.Image, **options: object) -> bytes:
     buffer = io.BytesIO()
-    image.info = {}
-    image.save(buffer, **options)  # type: ignore[arg-type]
+    bare = image.copy()
+    bare.info = {}
+    bare.save(buffer, **options)  # type: ignore[arg-type]
     return buffer.getvalue()

@@ -90,6 +90,8 @@ def _given_splits(
         ]
     splits.check_spellings(classes)
     if options.class_lists:
+        if options.split_by_class:
+            raise UserError("--split-by-class and your own lists of classes both decide the splits: give one")
         lists = {split: Blob(str(path), str(path)) for split, path in options.class_lists.items()}
         return splits.apply_lists(classes, lists, notes)
     if class_lists and not options.split_by_class:
@@ -99,7 +101,8 @@ def _given_splits(
         splits.split_sizes(len(classes), options.fractions or splits.FRACTIONS)
         return classes
     splits.check_given_splits(classes)
-    if options.fractions and options.fractions[1] and any(c.split == "val" for c in classes):
+    # With train and test given, --fractions only says how much of train becomes val.
+    if options.fractions and (not options.fractions[0] or any(c.split == "val" for c in classes)):
         raise UserError(
             "the source has its own splits. To replace them by --fractions, add --split-by-class."
         )
@@ -145,6 +148,11 @@ def _image_notes(inventory: Inventory, options: Options) -> list[str]:
         notes.append(
             f"Images shrunk to a shorter side of {options.shorter_side} pixels: {inventory.shrunk:,}."
         )
+    if inventory.dark:
+        notes.append(
+            f"Nearly black images ({len(inventory.dark):,}): {some(inventory.dark)}. "
+            "16-bit files are read as 0 to 65,535: stretch a narrower range first."
+        )
     if pairs := [f"{first} = {second}" for first, second in inventory.shared_images()]:
         notes.append(f"Pairs of identical images in different splits, kept ({len(pairs):,}):")
         notes.append("  " + some(pairs, 20, "\n  "))
@@ -168,5 +176,8 @@ def _summary(manifest: Manifest, out: Path) -> list[str]:
             + (f"train with episode.ways={ways}." if ways > 1 else "an episode needs at least 2.")
         )
     if absent := [split for split in SPLITS if split not in manifest.splits]:
-        lines.append(f"There is no {' or '.join(absent)} split. --split-by-class deals the classes out anew.")
+        lines.append(
+            f"There is no {' or '.join(absent)} split. --{absent[-1]}-classes gives it classes; "
+            "--split-by-class deals all of them out anew."
+        )
     return lines

@@ -22,6 +22,7 @@ from dist_msml.settings import Settings
 from dist_msml.training.world import World
 
 CURVE_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+MOST_TASKS = 64  # enough images to fill a GPU, and few enough to leave every rank a share
 
 
 class NotFiniteError(UserError):
@@ -101,7 +102,7 @@ class Scorer:
 
     def _from_images(self, method: Method, steps: list[int]) -> Iterator[tuple[range, Tensor]]:
         shape, transform = self.settings.episode, Transform(self.settings.data, self.world.device)
-        chunks = self._chunks(tasks_at_once(method, shape, self.world))
+        chunks = self._chunks(min(tasks_at_once(method, shape, self.world), MOST_TASKS))
         for chunk, images in zip(chunks, self.pool.stream(map(self.episodes.rows, chunks)), strict=True):
             self.check_stop()
             if chunk:

@@ -80,7 +80,8 @@ class Backbone(nn.Module):
             self.scope.current = FROZEN
             for layer in self._caching:
                 layer.attention_bias_cache = {}  # type: ignore[assignment]
-        return features.to(torch.promote_types(features.dtype, torch.float32))
+        # A copy, since a CUDA graph writes its next output over this one.
+        return features.to(torch.promote_types(features.dtype, torch.float32), copy=True)
 
     def embed(self, tasks: Tasks) -> tuple[Tensor, Tensor]:
         """Support features [tasks, s, d] and query features [tasks, q, d], with one run for each image."""
@@ -106,13 +107,19 @@ class Backbone(nn.Module):
 
         norms = [layer for layer in self.net.modules() if isinstance(layer, TaskNorm)]
         hooks = [layer.register_forward_hook(unbiased_to_biased) for layer in norms]
+        self.fold_biases()
         self(images, Pass("batch", momentum=1.0))
         for hook in hooks:
             hook.remove()
-        for layer in self.net.modules():
-            if isinstance(layer, ConvNorm):  # it measures its statistics without its bias
-                layer.norm.running_mean += layer.bias
         self.norm = "frozen"
+
+    @torch.no_grad()
+    def fold_biases(self) -> None:
+        """Move each ConvNorm's bias into its stored mean. Do so before a pass that measures that mean."""
+        for layer in self.net.modules():
+            if isinstance(layer, ConvNorm):
+                layer.norm.running_mean -= layer.bias
+                layer.bias.zero_()
 
     def choose_trainable(self, choice: Literal["none", "subset", "all"]) -> None:
         """The paper's subset is the biases, the norm parameters and the 1x1 convolutions."""

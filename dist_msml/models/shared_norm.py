@@ -24,7 +24,10 @@ class _SharedBatchNorm(torch.autograd.Function):
         eps: float,
         sum_ranks: Callable[[Tensor], object],
     ) -> Tensor:
-        mean, variance = (v.double() for v in torch.batch_norm_update_stats(x, None, None, 0.0))
+        # At momentum 0 the stored statistics stay as they are, and only keep the result in their type.
+        mean, variance = (
+            v.double() for v in torch.batch_norm_update_stats(x, running_mean, running_var, 0.0)
+        )
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * (x.numel() // x.shape[1])
         sum_ranks(sums)
         count, mean = sums[0], sums[1] / sums[0]
@@ -40,16 +43,20 @@ class _SharedBatchNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance, count = ctx.saved_tensors
         inverse = (variance + ctx.eps).rsqrt()
-        # First the gradient with the statistics held fixed, then the part that flows through them.
-        grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            grad, x, weight, mean, variance, mean, inverse, False, ctx.eps, [True, True, True]
+        _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+            grad, x, weight, mean, variance, mean, inverse, False, ctx.eps, [False, True, True]
         )
         sums = torch.stack([grad_weight, grad_bias])
         ctx.sum_ranks(sums)
-        sums *= weight * inverse / count
+        scale = weight * inverse
+        sums *= scale / count
         slope = sums[0] * inverse
         shape = (-1,) + (1,) * (x.dim() - 2)
-        grad_x.addcmul_(x, slope.view(shape), value=-1).sub_((sums[1] - slope * mean).view(shape))
+        # Rounded once: what flows through the statistics is small, and would vanish in a bf16 sum.
+        through_statistics = torch.addcmul(
+            (slope * mean - sums[1]).view(shape), x, slope.view(shape), value=-1
+        )
+        grad_x = through_statistics.addcmul_(grad, scale.view(shape)).to(x.dtype)
         return grad_x, None, None, grad_weight, grad_bias, None, None, None
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dist_msml.data.blobs import some
-from dist_msml.data.folders import is_litter
+from dist_msml.data.folders import is_litter, is_prepared
 from dist_msml.data.images import SHORTER_SIDE, find_images, load_image, square, store
 from dist_msml.data.workers import usable_cores
 from dist_msml.errors import UserError
@@ -53,7 +53,7 @@ def class_folders(folder: Path) -> dict[str, list[Path]]:
             )
     filled = {Path(name).parts[0] for name in classes}
     inner = (path for path in sorted(folder.iterdir()) if path.is_dir() and not is_litter(path.name))
-    if empty := [path for path in inner if path.name not in filled]:
+    if empty := [path for path in inner if path.name not in filled and not is_prepared(path)]:
         raise UserError(f"there are no images in {some(empty)}: every class needs at least one")
     return classes
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,9 @@ class Run:
 def read_runs(paths: Sequence[str | Path]) -> list[Run]:
     """The runs in these folders, each once and in order. A folder of runs stands for all of them."""
     folders = list(
-        {folder.resolve(): folder for path in paths for folder in _run_folders(Path(path))}.values()
+        {
+            folder.resolve(): folder for path in paths for folder in _run_folders(Path(path).expanduser())
+        }.values()
     )
     return [_read(RunFolder(folder), name) for folder, name in zip(folders, _names(folders), strict=True)]
 
@@ -55,13 +57,19 @@ def varying_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def _run_folders(path: Path) -> list[Path]:
-    if RunFolder(path).config.is_file():
-        return [path]
     if not path.is_dir():
         raise UserError(f"there is no run folder {path}")
-    if inner := sorted(child for child in path.iterdir() if RunFolder(child).config.is_file()):
-        return inner
+    if found := list(_runs_under(path)):
+        return found
     raise UserError(f"{path} is not a run folder, nor a folder of runs: there is no config.yaml")
+
+
+def _runs_under(path: Path) -> Iterator[Path]:
+    if RunFolder(path).config.is_file():
+        yield path
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from _runs_under(child)
 
 
 def _names(folders: list[Path]) -> list[str]:

@@ -46,7 +46,7 @@ REASONS = {
 
 def deepspeed_config(settings: DeepSpeedSettings) -> dict[str, Any]:
     """What `deepspeed.initialize` is given, or a UserError for every setting that cannot be honoured."""
-    own = _read(Path(settings.config)) if settings.config else {}
+    own = _read(Path(settings.config).expanduser()) if settings.config else {}
     zero = own.pop("zero_optimization", {})
     if refusals := [*_refusals(own, REPORTS, ""), *_refusals(zero, ZERO_TUNING, "zero_optimization.")]:
         raise UserError(f"{settings.config} has settings that dist-msml cannot use:\n" + "\n".join(refusals))

@@ -13,8 +13,8 @@ from dist_msml.errors import UserError
 from dist_msml.methods import Method, build_method
 from dist_msml.models import preprocessing
 from dist_msml.models.weights import weights_file
-from dist_msml.run_folder import RunFolder
-from dist_msml.settings import Settings
+from dist_msml.run_folder import RunFolder, read_json
+from dist_msml.settings import DeepSpeedSettings, Settings
 from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
 from dist_msml.training.compiling import compile_backbone
 from dist_msml.training.engine import check_engine
@@ -74,6 +74,8 @@ class Plan:
             f"Model: {settings.model.backbone}; {method}",
             f"Ranks: {world.size} on {world.device.type}, {precision}, engine {settings.engine}",
         ]
+        if settings.engine != "deepspeed" and settings.deepspeed != DeepSpeedSettings():
+            lines.append("The deepspeed.* settings are not used without engine=deepspeed.")
         if (idle := world.size - settings.train.tasks_per_step) > 0:
             lines.append(
                 f"{idle} of {world.size} ranks will be idle in meta-training: raise train.tasks_per_step."
@@ -120,14 +122,11 @@ def _reads_outside_weights(settings: Settings) -> bool:
 def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
     """The folder's checkpoint, or the state before a run's first step."""
     dataset, backbone = plan.dataset, plan.method.backbone
+    if folder.results.exists():
+        _check_same_data(folder, read_json(folder.results)["data_hash"], dataset)
     if folder.checkpoint.exists():
         checkpoint = Checkpoint.load(folder.checkpoint)
-        if checkpoint.progress.data_hash != dataset.data_hash:
-            raise UserError(
-                f"{folder.path} holds a run on other data: data.path had the hash "
-                f"{checkpoint.progress.data_hash[:12]} there, and has {dataset.data_hash[:12]} here. "
-                "Choose another run.dir."
-            )
+        _check_same_data(folder, checkpoint.progress.data_hash, dataset)
         file, origin = weights_file(plan.settings.model.weights), checkpoint.progress.provenance.outside_data
         if file and file.is_file() and origin != backbone.outside_data:
             raise UserError(
@@ -143,6 +142,14 @@ def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
     if plan.settings.pretrain.reuse or backbone.seen_classes:
         check_unseen(dataset, plan.settings.eval.split, provenance)
     return Checkpoint(Progress(dataset.data_hash, provenance), weights)
+
+
+def _check_same_data(folder: RunFolder, data_hash: str, dataset: Dataset) -> None:
+    if data_hash != dataset.data_hash:
+        raise UserError(
+            f"{folder.path} holds a run on other data: data.path had the hash "
+            f"{data_hash[:12]} there, and has {dataset.data_hash[:12]} here. Choose another run.dir."
+        )
 
 
 def _reused_backbone(plan: Plan, source: RunFolder) -> tuple[dict[str, Tensor], Provenance]:

@@ -37,6 +37,7 @@ class Pretraining(Phase):
         self.transform = Transform(settings.data, world.device, pretrain.augment)
         self.classifier = self._classifier(len(pool.counts)).to(world.device)
         backbone.choose_trainable("all")
+        backbone.fold_biases()
         model = nn.ModuleDict({"backbone": backbone, "classifier": self.classifier})
         optimizer = torch.optim.SGD(
             model.parameters(),

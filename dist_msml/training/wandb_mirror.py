@@ -27,8 +27,8 @@ class Mirror:
     An offline run cannot be resumed: each start records the whole history anew, under the same id.
     """
 
-    def __init__(self, folder: RunFolder, tell: Callable[[str], object]) -> None:
-        self.folder, self.run = folder, _start(folder, tell)
+    def __init__(self, folder: RunFolder, mode: str, tell: Callable[[str], object]) -> None:
+        self.folder, self.run = folder, _start(folder, mode, tell)
         self.offset, self.line, self.known = 0, 0, self.run.step
         for group in ("pretrain", "train", "val", "inner"):
             self.run.define_metric(f"{group}/*", step_metric=f"{group}/step")
@@ -70,19 +70,18 @@ def _flat_row(row: dict[str, Any]) -> dict[str, Any]:
     return {f"{phase}/{key}": value for key, value in row.items()}
 
 
-def _start(folder: RunFolder, tell: Callable[[str], object]) -> Any:
+def _start(folder: RunFolder, mode: str, tell: Callable[[str], object]) -> Any:
     import wandb
 
-    settings = folder.settings()
-    options = _options(settings, folder)
-    wanted = wandb.setup().settings.mode if settings.wandb.mode == "auto" else settings.wandb.mode
+    options = _options(folder.settings(), folder)
+    wanted = wandb.setup().settings.mode if mode == "auto" else mode
     if wanted == "online":
         try:
             if wandb.login(prompt=False, verify=False):
                 run = wandb.init(mode="online", resume="allow", **options)
                 tell(f"W&B: {run.url}")
                 return run
-            if "online" in (settings.wandb.mode, os.environ.get("WANDB_MODE")):
+            if "online" in (mode, os.environ.get("WANDB_MODE")):
                 tell("W&B records offline, because it has no key: run `wandb login`.")
         except Exception as error:
             tell(f"W&B records offline, because it could not connect: {error}")
@@ -123,7 +122,7 @@ def follow(folder: RunFolder) -> None:
     console = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     threading.Thread(target=_end_with_job, daemon=True).start()
-    mirror = Mirror(folder, lambda message: print(message, file=console))
+    mirror = Mirror(folder, folder.settings().wandb.mode, lambda message: print(message, file=console))
     while not select.select([0], [], [], POLL_SECONDS)[0]:
         mirror.catch_up()
     mirror.finish(sys.stdin.read())
@@ -146,7 +145,7 @@ def main() -> None:
             follow(arguments.run)
         else:
             arguments.run.require_finished()
-            Mirror(arguments.run, print).finish("finished")
+            Mirror(arguments.run, "online", print).finish("finished")
 
 
 if __name__ == "__main__":

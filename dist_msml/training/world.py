@@ -103,7 +103,8 @@ def single_process(settings: Settings, local_rank: int = 0) -> World:
     else:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = not settings.deterministic
+        torch.backends.cudnn.deterministic = settings.deterministic
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     bf16 = native if settings.precision == "auto" else settings.precision == "bf16"
     if device.type == "cuda":

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from dist_msml.run_folder import RunFolder
+from dist_msml.training.checkpoint import Checkpoint
 from tests.cluster.jobs import LONG, assert_same_run, reached, require, wait_for
 from tests.cluster.slurm import two_nodes
 from tests.support import ROOT, TINY, metrics
@@ -24,6 +25,11 @@ def test_the_scripts_pass_shellcheck():
     require("shellcheck")
     scripts = [*ROOT.glob("launch/*.sh"), *ROOT.glob("launch/*.sbatch"), ROOT / ".ci/install-cluster-tools"]
     subprocess.run(["shellcheck", "-x", *scripts], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("launch/*.sbatch")), ids=lambda path: path.name)
+def test_each_script_asks_for_a_warning_and_may_be_requeued(script):
+    assert {"#SBATCH --signal=B:USR1@180", "#SBATCH --requeue"} <= set(script.read_text().splitlines())
 
 
 def test_two_nodes_save_requeue_and_end_on_the_same_weights(slurm, tmp_path, long_reference):
@@ -50,12 +56,15 @@ def test_a_signal_during_start_up_requeues_and_a_mistake_does_not(slurm, tmp_pat
     assert "Did you mean train.steps" in (tmp_path / "log").read_text()
 
 
-def test_a_cancelled_job_stays_cancelled(slurm, tmp_path):
-    job = slurm.submit(tmp_path, [], "one_node.sbatch", *LONG)
-    wait_for(lambda: slurm.runs("torch.distributed.run"), pause=0.2)
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, tmp_path):
+    endless = ["train.steps=100000", "train.checkpoint_every=100000", "run.dir=run"]
+    job, log = slurm.submit(tmp_path, [], "one_node.sbatch", *LONG, *endless), (tmp_path / "log").read_text
+    wait_for(lambda: reached(tmp_path / "run", 10), explain=log, pause=0.2)
     slurm.call("scancel", job)
     assert slurm.end_state(job) == "CANCELLED"
     assert slurm.show(job, "Restarts") == ["0"]
+    progress = Checkpoint.load(RunFolder(tmp_path / "run").checkpoint).progress
+    assert progress.phase == "train" and progress.step >= 10, log()
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,14 @@ def test_online_a_resume_sends_each_step_once(tmp_path, server):
     assert server.exit_codes[run] == [1, 0]
 
 
+def test_a_run_made_without_wandb_can_be_sent_later(tmp_path, server):
+    Job(tmp_path / "run", "wandb.mode=disabled").succeed()
+    assert not server.history
+    run_command([sys.executable, "-m", "dist_msml.training.wandb_mirror", tmp_path / "run"])
+    (history,) = server.history.values()
+    assert column(history, "train/step") == [2, 4, 6]
+
+
 def test_a_refusing_server_leaves_an_offline_run(tmp_path, server):
     server.mood = "refuses"
     job = Job(tmp_path / "run", "wandb.mode=online").succeed()

@@ -255,3 +255,28 @@ def test_one_list_of_labels_is_split_by_class(tmp_path, prepare, refused):
     assert prepare(source).data_hash == prepare(source, source / "labels.csv").data_hash == plain.data_hash
     put(source / "labels.csv", "Datei,Klasse")
     assert "labels.csv needs a header" in refused(source)
+
+
+def test_an_earlier_prepared_set_in_the_source_makes_no_classes(tmp_path, prepare):
+    source = layouts.class_folders(tmp_path / "source", plain_classes(6))
+    assert prepare(source, out=source / "out").data_hash == prepare(source).data_hash
+
+
+def test_groups_that_mention_a_split_are_groups(tmp_path, prepare):
+    groups = ["bullet train", "test tube", "bus", "car", "van", "military base"]
+    classes = dict(zip((f"{group}/{group[:3]}" for group in groups), plain_classes(6).values(), strict=True))
+    source = layouts.class_folders(tmp_path / "source", classes)
+    assert set().union(*members(prepare(source)).values()) == set(classes)
+
+
+def test_a_zip_with_names_in_another_encoding_is_refused(tmp_path, refused):
+    with zipfile.ZipFile(tmp_path / "old.zip", "w") as archive:
+        archive.writestr("XX/0.png", encoded(PICTURES["val"]["va0"][0]))
+    put(tmp_path / "old.zip", (tmp_path / "old.zip").read_bytes().replace(b"XX/", "狗/".encode("gbk")))
+    assert "not UTF-8" in refused(tmp_path / "old.zip")
+
+
+def test_twelve_bits_in_a_wide_file_are_named(tmp_path, prepare):
+    source = layouts.class_folders(tmp_path / "source", plain_classes(6))
+    put(source / "tr0" / "dim.png", encoded(np.full((8, 8), 4095, np.uint16)))
+    assert f"Nearly black images (1): {source}/tr0/dim.png" in prepare(source).printed

@@ -156,3 +156,13 @@ def test_a_split_folder_with_an_unusual_name_makes_no_second_class(tmp_path, pre
     source = layouts.split_folders(tmp_path / "source", splits)
     assert "--class-level 2" in refused(source)
     assert set().union(*members(prepare(source, "--class-level", 2)).values()) == set(splits["train"])
+
+
+def test_base_and_novel_are_splits_and_an_unknown_name_is_refused(tmp_path, prepare, refused):
+    splits = pictures()
+    named = {"base": splits["train"], "val": splits["val"], "novel": splits["test"]}
+    source = layouts.split_folders(tmp_path / "source", named)
+    assert members(prepare(source)) == {split: set(classes) for split, classes in splits.items()}
+    assert "--split-by-class" in refused(source, "--fractions", 0, 0, 1)
+    unknown = {"train": splits["train"], "holdout": splits["test"]}
+    assert "'holdout' is not" in refused(layouts.split_folders(tmp_path / "unknown", unknown))

@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_msml.methods import Tasks
 from tests.methods.cases import BACKBONES, METHODS, NORMS, batched, make, meta_gradients, meta_loss, sample
+from tests.support import peak_bytes
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DROPOUT = {"model.dropout": 0.25}
 CASES = [(name, "conv4") for name in METHODS] + [
     ("combined", "wrn"),
@@ -52,8 +55,8 @@ def test_step_sizes_get_gradients_and_move(name, second_order):
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(("name", "backbone"), CASES)
 def test_batched_equals_looped(name, backbone, norm):
-    method = make(name, norm, backbone, DROPOUT)
-    tasks, answers = sample(queries=1)
+    method = make(name, norm, backbone, DROPOUT).to(DEVICE)
+    tasks, answers = sample(queries=1, device=DEVICE)
     alone = [
         Tasks(tasks.images[[i]], tasks.labels[[i]], tasks.ways, tasks.keys[[i]]) for i in range(len(tasks))
     ]
@@ -95,10 +98,10 @@ def test_dropout_follows_the_keys(name):
 def test_bf16_tracks_float32(name, backbone, norm):
     # With few features the class means are nearly dependent, and any rounding turns their polar factor.
     wide = {"model.options.hidden": 32} if backbone == "conv4" else {}
-    method = make(name, norm, backbone, wide, torch.float32, step_size=0.01)
-    tasks, answers = sample(dtype=torch.float32, shots=4)
+    method = make(name, norm, backbone, wide, torch.float32, step_size=0.01).to(DEVICE)
+    tasks, answers = sample(dtype=torch.float32, shots=4, device=DEVICE)
     exact = batched(method, tasks)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         rounded = batched(method, tasks)
     assert rounded.dtype == torch.float32
     assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
@@ -125,18 +128,9 @@ def test_inner_gradients_stay_away_from_parameters(name):
     assert len(calls) == len(set(calls)) > 0
 
 
-def peak_bytes(run):
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
-        run()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0))
-
-
 @pytest.mark.parametrize("name", ["msml", "anil", "metasgd", "fomaml", "combined"])
 @torch.no_grad()
-def test_evaluation_memory_is_flat_in_steps_and_episodes(name):
+def test_evaluation_memory_is_flat_in_steps(name):
     method, (tasks, _) = make(name, steps=12, stages=None), sample()
     few = peak_bytes(lambda: batched(method, tasks, [3]))
     assert peak_bytes(lambda: [batched(method, tasks, [steps]).tolist() for steps in (3, 12, 3)]) < 1.02 * few
@@ -163,3 +157,20 @@ def test_off_the_cpu_a_step_is_one_batch_and_never_waits(backbone):
             meta_gradients(method, method(tasks, [1, 2]), answers)
         counts.append(operations.count)
     assert counts[1] == counts[2]
+
+
+@pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="this PyTorch has no route to cuDNN")
+@pytest.mark.parametrize("norm", NORMS)
+@torch.no_grad()
+def test_a_users_batch_norm_passes_through_vmap_on_cuda(norm):
+    """Fake CUDA tensors take cuDNN's route, which the meta device does not."""
+    method = make("metasgd", norm, "foreign", dtype=torch.float32)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for tensors in (own for layer in method.modules() for own in (layer._parameters, layer._buffers)):
+            for name, value in tensors.items():
+                if value is not None:
+                    tensors[name] = torch.empty_strided(value.shape, value.stride(), device="cuda:0")
+        images = torch.empty(2, 12, 18, 18, 1, device="cuda:0").movedim(-1, 2)
+        tasks = Tasks(images, torch.zeros(2, 6, dtype=torch.long, device="cuda:0"), 3)
+        weights = torch.empty(2, sum(method.network.sizes), device="cuda:0")
+        assert method.network.support(weights, tasks).shape == (2, 6, 8)

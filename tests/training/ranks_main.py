@@ -16,7 +16,14 @@ WHOLE_NETWORK = (
 )
 ONE_STEP = ("method.steps=1", "method.stages=None", "method.stage_weights=None", "method.geometry=euclidean")
 CASES = {
-    "both_phases": ("pretrain.parts=2", "pretrain.lr=0.01", "pretrain.transfer_check=true"),
+    # Small batches: over 200 glyphs, PyTorch's own batch statistics on a CPU are good to only 1e-4.
+    "both_phases": (
+        "data.path={folder}/few",
+        "pretrain.batch=20",
+        "pretrain.parts=2",
+        "pretrain.lr=0.01",
+        "pretrain.transfer_check=true",
+    ),
     "msml_paper": (*NO_PRETRAINING, "method.head_start=learned", "model.norm=batch", "train.backbone=subset"),
     "idle_ranks": (*NO_PRETRAINING, "train.tasks_per_step=1", "model.norm=support"),
     "uneven_parts": (*NO_PRETRAINING, "train.tasks_per_step=7", "train.tasks_per_part=2"),
@@ -37,7 +44,8 @@ CASES = {
 
 def train_all(folder):
     for case, overrides in CASES.items():
-        tiny_run(Path(folder) / case, "train.steps=3", *overrides)
+        own = (override.format(folder=folder) for override in overrides)
+        tiny_run(Path(folder) / case, "train.steps=3", *own)
 
 
 if __name__ == "__main__":

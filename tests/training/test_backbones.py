@@ -105,6 +105,26 @@ def test_shared_statistics_equal_plain_batch_norm_over_all_ranks():
     )
 
 
+def test_shared_statistics_round_a_bf16_gradient_once():
+    x, grad = torch.randn(2, 64, 4, 20, 20).bfloat16()
+    x.requires_grad_()
+    state = torch.zeros(4), torch.ones(4), torch.rand(4) + 0.5, torch.zeros(4)
+    (ours,) = torch.autograd.grad(shared_batch_norm(x, *state, 0.1, 1e-5, lambda sums: sums), x, grad)
+    (exact,) = torch.autograd.grad(F.batch_norm(x.float(), *state, True), x, grad.float())
+    assert (ours == exact).float().mean() > 0.99
+
+
+def test_statistics_measured_after_folding_the_biases_are_right():
+    backbone, images = Backbone(WideResNet(10, 1, 1, 0.0), "frozen", 1, 16), torch.randn(8, 1, 16, 16)
+    with torch.no_grad():
+        backbone.net.stem.bias += 0.3
+    before = backbone(images)
+    backbone.fold_biases()
+    torch.testing.assert_close(backbone(images), before)
+    backbone.freeze_statistics(images)
+    torch.testing.assert_close(backbone(images), backbone(images, Pass("task")))
+
+
 def test_a_wrn_of_any_depth_and_width_has_its_layers():
     net = WideResNet(16, 3, 1, 0.0)
     assert [block.second.weight.shape[0] for block in net.blocks] == [48, 48, 96, 96, 192, 192]

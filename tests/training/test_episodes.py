@@ -113,3 +113,12 @@ def test_flipping_mirrors_about_half_of_the_images():
     )
     assert (same ^ mirrored).all()
     assert 70 < mirrored.sum() < 130
+
+
+def test_autocast_leaves_augmentation_alone():
+    transform = Transform(data_settings(80, 92, 3), CPU, AugmentSettings(area=0.5, rotate=10, colour=0.2))
+    images = torch.randint(256, (2, 92, 92, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    draws = uniforms(0, Stream.TRAIN_NOISE, [0], 2, DRAWS)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = transform(images, draws)
+    assert torch.equal(under_autocast, transform(images, draws))

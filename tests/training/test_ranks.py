@@ -4,20 +4,27 @@ import json
 
 import pytest
 
+from dist_msml.data.writer import write_arrays
+from tests.data.layouts import pictures
 from tests.support import ROOT, TINY, assert_same_weights, metrics, run_command, torchrun
 from tests.training.ranks_main import CASES, train_all
 
 
+def with_data(folder):
+    write_arrays(folder / "few", pictures(10, 5, 5, count=8))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
+    folder = with_data(tmp_path_factory.mktemp("alone"))
     train_all(folder)
     return folder
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def together(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("together")
+    folder = with_data(tmp_path_factory.mktemp("together"))
     run_command(torchrun(request.param, "-m", "tests.training.ranks_main", folder), cwd=ROOT)
     return folder
 

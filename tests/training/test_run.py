@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from dist_msml.config import load_settings
 from dist_msml.data.dataset import open_dataset
+from dist_msml.data.writer import write_arrays
 from dist_msml.errors import UserError
 from dist_msml.evaluation.scoring import Scorer
 from dist_msml.methods.base import manifold_distance
@@ -18,7 +19,8 @@ from dist_msml.training.engine import DataParallel
 from dist_msml.training.run import train
 from dist_msml.training.stiefel_sgd import StiefelSGD
 from dist_msml.training.world import single_process
-from tests.support import assert_same_weights, last_weights, metrics, tiny_run
+from tests.data.layouts import pictures
+from tests.support import assert_same_weights, last_weights, metrics, peak_bytes, tiny_run
 
 LEARNED = ("method.head_start=learned", "method.learn_step_size=true", "method.prior_weight=learned")
 
@@ -108,6 +110,39 @@ def test_a_resume_is_exact_in_either_phase(finished, tmp_path, monkeypatch, afte
     assert tiny_run(tmp_path, *LEARNED) == results(finished)
     assert_same_weights(finished, tmp_path)
     assert repeatable(tmp_path) == repeatable(finished)
+
+
+def test_meta_sgd_resumes_with_its_step_sizes(tmp_path, monkeypatch):
+    whole_network = ("method.name=metasgd", "pretrain.epochs=0", "train.tasks_per_step=1", *LEARNED)
+    tiny_run(tmp_path / "whole", *whole_network)
+    crash(monkeypatch, tmp_path / "resumed", 3, *whole_network)
+    tiny_run(tmp_path / "resumed", *whole_network)
+    assert_same_weights(tmp_path / "whole", tmp_path / "resumed")
+    assert last_weights(tmp_path / "resumed")["step_sizes.backbone"].std() > 0
+
+
+def test_a_result_is_not_passed_off_for_other_data(tmp_path):
+    tiny_run(tmp_path / "run", "pretrain.epochs=0", "train.steps=0")
+    (tmp_path / "run" / "checkpoint.safetensors").unlink()
+    write_arrays(tmp_path / "other", pictures(5, 5, 5, count=4))
+    with pytest.raises(UserError, match="on other data"):
+        tiny_run(tmp_path / "run", "pretrain.epochs=0", "train.steps=0", f"data.path={tmp_path / 'other'}")
+
+
+def test_a_folder_in_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny_run("~/run", "pretrain.epochs=0", "train.steps=0")
+    assert (tmp_path / "run" / "results.json").exists()
+
+
+@pytest.mark.parametrize("norm", ["frozen", "support"])
+def test_scoring_memory_is_flat_in_episodes(finished, monkeypatch, norm):
+    monkeypatch.setattr("dist_msml.memory.CPU_WORK_BYTES", 200_000)
+    few, many = (
+        peak_bytes(lambda count=count: evaluate(finished, f"model.norm={norm}", f"eval.episodes={count}"))
+        for count in ((150, 600) if norm == "frozen" else (5, 20))
+    )
+    assert many < 1.1 * few
 
 
 def test_the_memory_budget_changes_nothing(finished, tmp_path):

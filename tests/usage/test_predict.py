@@ -152,10 +152,11 @@ def test_the_command_prints_csv_and_saves(trained, photos, tmp_path, capsys):
 def test_an_unreadable_image_is_named_and_the_others_are_kept(trained, photos, tmp_path, capsys):
     shutil.copytree(photos / "new", tmp_path / "new")
     (tmp_path / "new" / "cut.jpg").write_bytes(b"\xff\xd8\xff")
+    (tmp_path / "new" / "raw.dng").write_bytes(b"II*")
     with pytest.raises(SystemExit, match="1 of 10 images could not be read"):
         main([str(trained()), "--support", str(photos / "support"), str(tmp_path / "new")])
     output = capsys.readouterr()
-    assert "cut.jpg" in output.err
+    assert "cut.jpg" in output.err and "raw.dng" in output.err
     rows = list(csv.reader(io.StringIO(output.out)))[1:]
     assert [label for _, label, _ in rows] == ["bars"] * 3 + ["dots"] * 3 + ["net"] * 3
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 
-from dist_msml.data.sources.found import SPLIT_WORDS, Found, shared_depth, split_in
+from dist_msml.data.sources.found import SPLIT_NAMES, Found, shared_depth, split_in
 from dist_msml.data.sources.tree import Files, Folder
 from dist_msml.errors import UserError
 
@@ -38,23 +38,26 @@ def read_omniglot(images: Files) -> Found | None:
 def read_split_folders(images: Files, class_level: int | None) -> Found | None:
     """`<split>/<class>/*`, or `<class>/<split>/*`, where there are at least two splits."""
     depth = shared_depth(images)
-    inverted = all(len(f) > depth + 1 and f[-1].lower() in SPLIT_WORDS for f in images)
+    inverted = all(len(f) > depth + 1 and f[-1].lower() in SPLIT_NAMES for f in images)
     splits: dict[str, Files] = defaultdict(lambda: defaultdict(list))
-    parents, unlabelled = set(), set()
+    parents, unlabelled, plainly_named = set(), set(), False
     for folder, blobs in images.items():
         parts = (folder[-1], *folder[depth:-1]) if inverted else folder[depth:]
         at = next((i for i, part in enumerate(parts) if split_in(part)), None)
         if at is None or not (split := split_in(parts[at])):
             continue
         inner = parts[at + 1 :]
-        if len(inner) > 1 and SPLIT_WORDS.get(inner[0].lower()) == split:  # mini_train.zip holding train/.
+        if len(inner) > 1 and SPLIT_NAMES.get(inner[0].lower()) == split:  # mini_train.zip holding train/.
             inner = inner[1:]
         if inner:
             splits[split][inner] += blobs
             parents.add(parts[:at])
-        elif parts[at].lower() in SPLIT_WORDS:  # Either a test folder without labels, or a class of trains.
+            plainly_named |= parts[at].lower() in SPLIT_NAMES
+        elif parts[at].lower() in SPLIT_NAMES:  # Either a test folder without labels, or a class of trains.
             unlabelled.add((parts[:at], split))
     if len({*splits, *(split for parent, split in unlabelled if parent in parents)}) < 2:
+        return None
+    if not plainly_named and 2 * sum(map(len, splits.values())) < len(images):  # `bullet train`, `test tube`.
         return None
     found = Found("split folders of class folders")
     for split, folders in splits.items():
@@ -105,15 +108,15 @@ def _add_classes(found: Found, split: str | None, folders: Files, class_level: i
 
 
 def _check_no_hidden_splits(folders: Files) -> None:
-    """train/cat and holdout/cat are one class, though only one of the two folders has a split's name."""
-    in_split = {f[-1]: f for f in folders if len(f) > 1 and f[-2].lower() in SPLIT_WORDS}
-    for folder in folders:
-        twin = in_split.get(folder[-1])
-        if twin and len(folder) > 1 and not split_in(folder[-2]):
-            raise UserError(
-                f"'{'/'.join(twin)}' and '{'/'.join(folder)}' look like one class in two splits. "
-                f"Add --class-level {len(twin)} to pool such folders and split by class."
-            )
+    """Beside train/, holdout/ is a split too, whose classes must not be dealt out for training."""
+    nested = [folder for folder in folders if len(folder) > 1]
+    named = next((folder for folder in nested if folder[-2].lower() in SPLIT_NAMES), None)
+    other = next((folder for folder in nested if not split_in(folder[-2])), None)
+    if named and other:
+        raise UserError(
+            f"'{'/'.join(named[:-1])}' is named like a split, and '{'/'.join(other[:-1])}' is not. "
+            f"Name them train, val and test; or add --class-level {len(named)} to split their classes anew."
+        )
 
 
 def _vinyals_split(alphabet: str, character: str) -> str:

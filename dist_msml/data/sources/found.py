@@ -14,6 +14,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "valset"), "val"),
     **dict.fromkeys(("test", "testing", "testset"), "test"),
 }
+#: Also what a whole name may be. Inside a longer name, `base` and `novel` say nothing.
+SPLIT_NAMES = SPLIT_WORDS | {"base": "train", "novel": "test"}
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Found:
 def split_in(name: str) -> str | None:
     """The split that a name such as `Validation`, `seg_train` or `test-00001.parquet` speaks of."""
     words = [SPLIT_WORDS[word] for word in re.findall(r"[^\W\d_]+", name.lower()) if word in SPLIT_WORDS]
-    return words[-1] if words else None
+    return words[-1] if words else SPLIT_NAMES.get(os.path.splitext(name)[0].lower())
 
 
 def innermost_split(names: Iterable[str]) -> str | None:

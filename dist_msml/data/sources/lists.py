@@ -112,7 +112,7 @@ def read_tables(tables: list[Table], images: Files) -> Found:
 def read_class_list(blob: Blob, known: Collection[str]) -> list[str]:
     """A class on each line, or in the first column, under an optional header."""
     text = _text(blob)
-    readings = [[cells[0] for _, cells in _cells(blob, text, delimiter)] for delimiter in "\t,;"]
+    readings = [[cells[0] for _, cells in _cells(blob, text, delimiter)] for delimiter in sorted(DELIMITERS)]
     names = max(readings, key=lambda names: sum(name in known for name in names))
     if names and names[0] not in known and _header(names[0]) in (*LABEL_HEADERS, "classes", "name"):
         return names[1:]

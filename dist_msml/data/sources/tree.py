@@ -102,16 +102,14 @@ class Tree:
             if isinstance(error, OSError) and error.errno:  # Without a number, it is gzip's or bzip2's.
                 raise
             raise damaged(archive, "an archive", error) from None
+        except UnicodeDecodeError:
+            raise UserError(f"the names in {archive.name} are not UTF-8. Unpack it first.") from None
         except RuntimeError as error:  # A password, or a compression method that Python lacks.
             cause = "it needs a password" if "password" in str(error) else error
             raise UserError(f"{archive.name} cannot be opened ({cause}). Unpack it first.") from None
 
     def _zip_members(self, archive: Blob) -> Iterator[tuple[str, Blob]]:
-        try:
-            opened = zipfile.ZipFile(archive.path, metadata_encoding="utf-8")  # macOS leaves it unmarked.
-        except UnicodeDecodeError:
-            opened = zipfile.ZipFile(archive.path)
-        with opened:
+        with zipfile.ZipFile(archive.path, metadata_encoding="utf-8") as opened:  # macOS leaves it unmarked.
             members = [(name, info) for info in opened.infolist() if (name := _member_name(info.filename))]
             self._reserve(archive, sum(info.file_size for _, info in members))
             for name, info in members:
