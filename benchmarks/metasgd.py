@@ -17,26 +17,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, compare, report
-from benchmarks.metasgd_rivals import NativeNorm, Rival, as_rival
+from benchmarks.harness import Row, Work, compare, report
+from benchmarks.metasgd_rivals import Rival, WrittenOutNorm, as_rival
 from dist_msml.allocator import keep_freed_memory
 from dist_msml.config import load_settings
 from dist_msml.data.tasks import Tasks
 from dist_msml.memory import tasks_at_once
 from dist_msml.methods import build_method
 from dist_msml.methods.metasgd import MetaSGD
-from dist_msml.settings import EpisodeSettings
+from dist_msml.settings import EpisodeSettings, Settings
 from dist_msml.training.world import single_process
 
 Forward = Callable[[Tasks], Tensor]
+LIBRARIES = ("learn2learn", "higher")
 
 
-def make_tasks(count: int, shape: EpisodeSettings, device: torch.device) -> tuple[Tasks, Tensor]:
+def make_tasks(
+    count: int, shape: EpisodeSettings, device: torch.device, dtype: torch.dtype
+) -> tuple[Tasks, Tensor]:
     """Noisy copies of a pattern for each class, and the labels of a task's queries."""
     generator, support = torch.Generator().manual_seed(0), shape.ways * shape.shots
     labels = torch.arange(shape.ways).repeat(shape.shots + shape.queries)
     patterns = torch.randn(count, shape.ways, 28, 28, 1, generator=generator)[:, labels]
-    images = (patterns + torch.randn(patterns.shape, generator=generator) / 2).to(device).movedim(-1, 2)
+    images = (
+        (patterns + torch.randn(patterns.shape, generator=generator) / 2).to(device, dtype).movedim(-1, 2)
+    )
     labels = labels.to(device)
     return Tasks(images, labels[:support].expand(count, -1), shape.ways), labels[support:]
 
@@ -58,39 +63,45 @@ def gradient(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def check(name: str, ours: list[Tensor], theirs: list[Tensor]) -> None:
-    """Loosely: rounding tips a few of the millions of ReLUs and maxima, and each moves the gradient."""
+def check(name: str, ours: list[Tensor], theirs: list[Tensor], tolerance: float) -> None:
     a, b = (torch.cat([part.flatten() for part in parts]) for parts in (ours, theirs))
-    if not (error := float((a - b).norm() / b.norm())) < 0.02:
+    if not (error := float((a - b).norm() / b.norm())) < tolerance:
         raise AssertionError(f"{name} differ from ours by {error:.1e} of their size")
 
 
-def measure(device: torch.device, ways: int, count: int, rounds: int, compiled: bool = False) -> list[Row]:
-    settings = load_settings(
-        "metasgd_paper", [f"episode.ways={ways}", f"device={device.type}", "precision=fp32"]
-    )
-    world, method = single_process(settings), build_method(settings).to(device)
+def checked_steps(
+    settings: Settings, count: int, dtype: torch.dtype, libraries: list[str], compiled: bool = False
+) -> dict[str, Work]:
+    """Only float64 can compare gradients: in float32, one ReLU that rounding tips moves them by percents."""
+    world = single_process(settings)
+    method = build_method(settings).to(world.device, dtype)
     assert isinstance(method, MetaSGD)
-    looped, mapped = Rival(method), Rival(method, NativeNorm)
-    rivals: dict[str, tuple[Rival, Forward, int]] = {}
-    for library in ("learn2learn", "higher"):
-        if importlib.util.find_spec(library):
-            rivals[library] = (looped, getattr(looped, library), 1)
-        else:
-            print(f"{library} is not installed, and is left out", file=sys.stderr)
+    looped, mapped = Rival(method), Rival(method, WrittenOutNorm)
+    rivals = {library: (looped, getattr(looped, library), 1) for library in libraries}
     rivals["torch.func.vmap"] = (mapped, mapped.vmap, count)
     if compiled:
         rivals["torch.func.vmap, compiled"] = (mapped, torch.compile(mapped.vmap), count)
-    data, at_once = (
-        make_tasks(count, settings.episode, device),
-        tasks_at_once(method, settings.episode, world),
-    )
-    steps = {"dist-msml": partial(step, method, lambda tasks: method(tasks, [1])[0], at_once, *data)}
-    logits = steps["dist-msml"]()
+    data = make_tasks(count, settings.episode, world.device, dtype)
+    at_once = tasks_at_once(method, settings.episode, world)
+    ours = partial(step, method, lambda tasks: method(tasks, [1])[0], at_once, *data)
+    steps: dict[str, Work] = {"dist-msml": ours}
+    logits, exact = ours(), dtype == torch.float64
     for name, (rival, forward, size) in rivals.items():
-        steps[name] = partial(step, rival, forward, size, *data)
-        check(f"the logits of {name}", [logits], [steps[name]()])
-        check(f"the gradients of {name}", as_rival(method, gradient), list(map(gradient, rival.parameters())))
+        steps[name] = theirs = partial(step, rival, forward, size, *data)
+        check(f"the logits of {name}", [logits], [theirs()], 1e-9 if exact else 0.02)
+        if exact:
+            gradients = list(map(gradient, rival.parameters()))
+            check(f"the gradients of {name}", as_rival(method, gradient), gradients, 1e-9)
+    return steps
+
+
+def measure(device: torch.device, ways: int, count: int, rounds: int, compiled: bool = False) -> list[Row]:
+    chosen = [f"episode.ways={ways}", f"device={device.type}", "precision=fp32"]
+    libraries = [library for library in LIBRARIES if importlib.util.find_spec(library)]
+    for library in set(LIBRARIES) - set(libraries):
+        print(f"{library} is not installed, and is left out", file=sys.stderr)
+    checked_steps(load_settings("metasgd_paper", [*chosen, "episode.queries=1"]), 2, torch.float64, libraries)
+    steps = checked_steps(load_settings("metasgd_paper", chosen), count, torch.float32, libraries, compiled)
     work = f"Meta-SGD step, {count} tasks, {ways}-way 1-shot"
     return compare(work, steps, device, rounds=rounds, warmup=int(device.type == "cuda"))
 

@@ -13,11 +13,13 @@ from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.models.conv4 import Conv4
 
 
-class NativeNorm(nn.BatchNorm2d):
-    """For `vmap`, under which PyTorch's route to cuDNN fails on channels-last input."""
+class WrittenOutNorm(nn.BatchNorm2d):
+    """For `vmap`. There PyTorch's own has an inexact second derivative, and fails on its way to cuDNN."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.native_batch_norm(x, self.weight, self.bias, None, None, True, 0.0, self.eps)[0]
+        centred = x - x.mean((0, 2, 3), keepdim=True)
+        scale = self.weight * (centred.square().mean((0, 2, 3)) + self.eps).rsqrt()
+        return torch.addcmul(self.bias[:, None, None], centred, scale[:, None, None])
 
 
 class Rival(nn.Module):

@@ -1,10 +1,7 @@
 """Runs the commands as a user would, on generated photos, and notes their time and memory."""
 
-import os
 import subprocess
 import sys
-import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,6 +11,14 @@ from PIL import Image
 
 from benchmarks.harness import Row
 
+# A small process of its own, since a child's peak memory starts at its parent's.
+STOPWATCH = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 def command(*arguments: object) -> list[str]:
     return [sys.executable, "-m", f"dist_msml.{arguments[0]}", *map(str, arguments[1:])]
@@ -21,16 +26,11 @@ def command(*arguments: object) -> list[str]:
 
 def timed(work: str, case: str, *arguments: object) -> Row:
     """One run, start-up included, with the peak resident memory of its largest process."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        took = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            raise SystemExit(f"{work} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    return Row(work, case, took * 1e3, 0.0, 1.0, usage.ru_maxrss * 1024 / 1e6, 1)
+    done = subprocess.run([sys.executable, "-S", "-c", STOPWATCH, *command(*arguments)], capture_output=True)
+    if done.returncode:
+        raise SystemExit(f"{work} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
+    seconds, kibibytes = map(float, done.stdout.split())
+    return Row(work, case, seconds * 1e3, 0.0, 1.0, kibibytes * 1024 / 1e6, 1)
 
 
 def write_photos(folder: Path, classes: int, images: int) -> Path:

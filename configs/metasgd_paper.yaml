@@ -15,3 +15,4 @@ train:
   tasks_per_step: 32
   backbone: all
   lr: 2.0e-3
+  method_lr: 2.0e-2

@@ -6,9 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from dist_msml.data.images import SHORTER_SIDE
-from dist_msml.data.importer import Options, prepare
-from dist_msml.data.manifest import SPLITS
+from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.errors import reported_errors
 
 
@@ -81,6 +79,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--fractions cannot be negative, or all zero")
     sources, out = args.pop("sources"), args.pop("out").expanduser()
     class_lists = {split: path for split in SPLITS if (path := args.pop(f"{split}_classes"))}
+    from dist_msml.data.importer import Options, prepare
+
     # Ending by an exception, as Ctrl-C does, removes what is half made.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

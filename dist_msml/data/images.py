@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from dist_msml.data import SHORTER_SIDE
 from dist_msml.data.blobs import Blob, some
 from dist_msml.data.folders import suffix, walk
 from dist_msml.errors import UserError, say
 
-SHORTER_SIDE = 512
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "JPEG2000", "AVIF")
 IMAGE_SUFFIXES = {

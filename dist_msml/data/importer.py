@@ -5,11 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dist_msml.data import splits
+from dist_msml.data import SHORTER_SIDE, SPLITS, splits
 from dist_msml.data.blobs import Blob, SourceClass, some
-from dist_msml.data.images import SHORTER_SIDE
 from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
-from dist_msml.data.manifest import SPLITS, Manifest
+from dist_msml.data.manifest import Manifest
 from dist_msml.data.sources.detect import read_source
 from dist_msml.data.sources.downloads import DOWNLOADS, TERMS, download
 from dist_msml.data.sources.tree import clean_name

@@ -5,9 +5,9 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from dist_msml.data import SPLITS
 from dist_msml.data.blobs import Blob, SourceClass, some
 from dist_msml.data.inventory import StoredClass
-from dist_msml.data.manifest import SPLITS
 from dist_msml.data.sources.lists import read_class_list
 from dist_msml.errors import UserError
 

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
+from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import SourceClass, Spool
-from dist_msml.data.images import SHORTER_SIDE
 from dist_msml.data.inventory import StoredClass, StoredImage, take_inventory
 from dist_msml.data.manifest import (
     FORMAT_VERSION,
     MANIFEST,
-    SPLITS,
     Manifest,
     Shard,
     Split,

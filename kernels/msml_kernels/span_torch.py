@@ -13,6 +13,8 @@ from msml_kernels.backends import needs_grad, no_autocast, refuse_create_graph
 from msml_kernels.polar_factor import inverse_sqrt
 from msml_kernels.reference import Loop
 
+TOGETHER = 20  # steps whose terms of the Gram matrix's gradient are added in one product
+
 
 def descend(
     gram: Tensor, targets: Tensor, start: Tensor, rates: Tensor, prior: Tensor, *, loop: Loop
@@ -93,6 +95,7 @@ def _reverse(
     stages = dict(zip(loop.stages, d_states.unbind(1), strict=True))
     d_coef, d_bias = (part.new_zeros(part.shape) for part in history[:2])
     d_gram, d_rates, d_prior = torch.zeros_like(gram), [], torch.zeros_like(prior)
+    waiting: list[tuple[Tensor, Tensor]] = []
     for step, rate in reversed(list(enumerate(rates))):
         coef, bias, product, chances, error, mix = history[6 * step : 6 * step + 6]
         if step + 1 in stages:
@@ -122,7 +125,11 @@ def _reverse(
             d_product = d_logits if d_product is None else d_product.add_(d_logits)
         if d_product is not None:
             _add_times(d_coef, d_product.mul_(rate), gram_t)
-            _add_times(d_gram, coef.transpose(1, 2), d_product)
+            waiting.append((coef, d_product))
+        if waiting and step % TOGETHER == 0:
+            coefs, d_products = (torch.cat(parts, 1) for parts in zip(*waiting, strict=True))
+            _add_times(d_gram, coefs.transpose(1, 2), d_products)
+            waiting.clear()
     d_start = torch.cat([d_coef, d_bias], 2)
     return d_gram, d_start, torch.stack(d_rates[::-1]) if want_rates else None, d_prior
 
@@ -143,18 +150,19 @@ class _Descend(torch.autograd.Function):
     def forward(
         ctx: Any, gram: Tensor, targets: Tensor, start: Tensor, rates: Tensor, prior: Tensor, loop: Loop
     ) -> Tensor:
-        history: list[Tensor] = []
-        states = _forward(gram, targets, start, rates, prior, loop, history)
-        ctx.save_for_backward(gram, rates, prior, *history)
-        ctx.loop = loop
-        return states
+        ctx.loop, ctx.history = loop, []
+        ctx.save_for_backward(gram, rates, prior)
+        # Small tasks are bound by the cost of a call, which is lowest on tensors made in inference mode.
+        with torch.inference_mode():
+            gram, targets, start, rates, prior = (t.clone() for t in (gram, targets, start, rates, prior))
+            states = _forward(gram, targets, start, rates, prior, loop, ctx.history)
+        return states.clone()
 
     @staticmethod
     def backward(ctx: Any, d_states: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph()
-        gram, rates, prior, *history = ctx.saved_tensors
-        with no_autocast(gram.device):
-            d_gram, *rest = _reverse(
-                d_states, gram, rates, prior, history, ctx.loop, *ctx.needs_input_grad[3:5]
-            )
+        with no_autocast(d_states.device), torch.inference_mode():
+            gram, rates, prior = (tensor.clone() for tensor in ctx.saved_tensors)
+            found = _reverse(d_states, gram, rates, prior, ctx.history, ctx.loop, *ctx.needs_input_grad[3:5])
+        d_gram, *rest = (None if part is None else part.clone() for part in found)
         return d_gram, None, *rest, None
