@@ -111,7 +111,7 @@ def _check(blobs: list[Blob], shorter_side: int) -> list[_Checked | str]:
             results.append(f"{blob.name} cannot be read: {error.strerror or error}")
         else:
             converted = None if stored.content is content else stored.content
-            dark = converted is not None and bool(np.max(stored.image) < DARK)
+            dark = converted is not None and bool(np.asarray(stored.image).max() < DARK)
             results.append(
                 _Checked(hash_pixels(stored.image), stored.extension, converted, stored.shrunk, dark)
             )
