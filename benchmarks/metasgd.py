@@ -19,12 +19,12 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Row, Work, compare, report
 from benchmarks.metasgd_rivals import Rival, WrittenOutNorm, as_rival
-from dist_msml.allocator import keep_freed_memory
 from dist_msml.config import load_settings
 from dist_msml.data.tasks import Tasks
 from dist_msml.memory import tasks_at_once
 from dist_msml.methods import build_method
 from dist_msml.methods.metasgd import MetaSGD
+from dist_msml.process import keep_freed_memory
 from dist_msml.settings import EpisodeSettings, Settings
 from dist_msml.training.world import single_process
 
@@ -113,12 +113,10 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, help="in a step; by default 4 on a CPU and 16 on a GPU")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compiled", action="store_true", help="also time vmap under torch.compile")
-    parser.add_argument("--plain-malloc", action="store_true", help="without the trainer's glibc setting")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     device = torch.device(options.device)
-    if not options.plain_malloc:
-        keep_freed_memory()
+    keep_freed_memory()
     count = options.tasks or (4 if device.type == "cpu" else 16)
     groups = (measure(device, ways, count, options.rounds, options.compiled) for ways in options.ways)
     report((row for group in groups for row in group), device, options.json)

@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from dist_msml.allocator import keep_freed_memory
 from dist_msml.errors import reported_errors
+from dist_msml.process import tune_process
 from dist_msml.run_folder import RunFolder
 
 
@@ -20,12 +20,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
     arguments, overrides = parser.parse_known_args(argv)
     overrides = ["device=auto", *overrides]  # the run may have been trained on another machine
+    tune_process()
     with reported_errors():
         settings = RunFolder(arguments.run).settings(overrides)
         from dist_msml.trained import load_trained, score_again
         from dist_msml.training.world import join_world
 
-        keep_freed_memory()
         with join_world(settings) as world:
             results = score_again(load_trained(arguments.run, overrides), world)
             if world.leader:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dist_msml.errors import UserError, reported_errors, say
+from dist_msml.process import tune_process
 
 if TYPE_CHECKING:
     from dist_msml.classifier import Classifier
@@ -36,6 +37,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     arguments = parser.parse_intermixed_args(argv)
     overrides = [word for word in arguments.words if re.match(r"[\w.]+=", word) and not os.path.exists(word)]
+    tune_process()
     with reported_errors():
         paths = _find([word for word in arguments.words if word not in overrides])
         if not (paths or arguments.save):

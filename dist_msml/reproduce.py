@@ -2,8 +2,8 @@
 
 import argparse
 
-from dist_msml.allocator import keep_freed_memory
 from dist_msml.errors import reported_errors
+from dist_msml.process import tune_process
 from dist_msml.reproduction.tables import TABLES
 
 
@@ -28,6 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
     arguments, overrides = parser.parse_known_args(argv)
+    tune_process()
     with reported_errors():
         from dist_msml.reproduction.runs import plan_runs, results_table
 
@@ -35,7 +36,6 @@ def main(argv: list[str] | None = None) -> None:
         from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
         from dist_msml.training.world import join_world
 
-        keep_freed_memory()
         with join_world(next(iter(planned.values()))) as world:
             for number, (row, settings) in enumerate(planned.items(), start=1):
                 world.say(f"Row {number} of {len(planned)}: {row.name}")

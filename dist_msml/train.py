@@ -2,9 +2,9 @@
 
 import argparse
 
-from dist_msml.allocator import keep_freed_memory
 from dist_msml.config import load_settings, recipe_names
 from dist_msml.errors import reported_errors
+from dist_msml.process import tune_process
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -18,11 +18,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--config", default="demo", help="a recipe's name or a YAML file (default: demo)")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
     arguments, overrides = parser.parse_known_args(argv)
+    tune_process()
     with reported_errors():
         settings = load_settings(arguments.config, overrides)
         from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
 
-        keep_freed_memory()
         train(settings)
 
 

@@ -1,0 +1,27 @@
+"""Settings that make tensor work on a CPU faster.
+
+They affect the whole process, so the commands make them and the Python API does not.
+"""
+
+import ctypes
+import os
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_process() -> None:
+    """Call this before torch is imported."""
+    # Threads that spin while they wait for each other make a step 15 times slower once another program
+    # takes one of the cores. Spinning only briefly costs an idle machine a few percent.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """Reuse the last step's memory. glibc would return it, and fault it in again page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 256 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
