@@ -47,10 +47,9 @@ def test_a_backbone_without_weights_is_refused():
         make("maml", backbone="foreign", values={"model.backbone": "torch.nn:Flatten"})
 
 
-def test_a_backend_that_cannot_run_is_refused_at_start_up(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_a_backend_that_cannot_run_is_refused_at_start_up():
     with pytest.raises(UserError, match=r"method\.backend=triton"):
-        make("combined", backend="triton").describe(torch.device("cpu"), 3, 6)
+        make("combined", backend="triton").describe(torch.device("meta"), 3, 6)
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_efficientnet"])

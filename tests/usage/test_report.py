@@ -167,11 +167,18 @@ def test_only_an_earlier_report_is_replaced(variant, tmp_path):
 
 def test_mistakes_are_named(variant, tmp_path):
     run, out = str(variant("a")), ["--out", str(tmp_path / "r.html")]
+    (tmp_path / "empty").mkdir()
     for words, message in (
         ([str(tmp_path / "gone"), *out], "no run folder"),
-        ([str(tmp_path), *out], "no config.yaml"),
+        ([str(tmp_path / "empty"), *out], "no config.yaml"),
         ([run, "--against", "train.lr", *out], "differ in no setting"),
         ([run, "--out", str(tmp_path / "r.pdf")], "ending in .html"),
     ):
         with pytest.raises(SystemExit, match=message):
             main(words)
+
+
+def test_runs_are_found_at_any_depth(variant, tmp_path):
+    shutil.copytree(variant("a"), tmp_path / "runs" / "alone")
+    shutil.copytree(tmp_path / "runs" / "alone", tmp_path / "runs" / "array" / "seed-0")
+    assert [run.name for run in read_runs([tmp_path / "runs"])] == ["alone", "seed-0"]
