@@ -44,6 +44,8 @@ def efficiency(sizes: list[int], compute: float, gpus: int) -> float:
 
 
 def main() -> None:
+    # PyTorch gives this operation of shared batch norm no shapes on the `meta` device.
+    torch.library.impl("aten::batch_norm_update_stats", "Meta", lambda x, mean, var, _: (mean + 0, var + 0))
     subset, everything = messages("meta_training"), messages("meta_training", "train.backbone=all")
     pretraining = messages("pretraining")
     cases = [

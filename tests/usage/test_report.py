@@ -179,6 +179,6 @@ def test_mistakes_are_named(variant, tmp_path):
 
 
 def test_runs_are_found_at_any_depth(variant, tmp_path):
-    shutil.copytree(variant("a"), tmp_path / "runs" / "alone")
-    shutil.copytree(tmp_path / "runs" / "alone", tmp_path / "runs" / "array" / "seed-0")
+    variant("alone")
+    variant("array/seed-0")
     assert [run.name for run in read_runs([tmp_path / "runs"])] == ["alone", "seed-0"]
