@@ -60,6 +60,7 @@ class Baseline:
     def __init__(self, ours: MSML, bf16: bool) -> None:
         self.net, self.stages, self.bf16 = plain_wrn(ours.backbone.net, self.layout), ours.stages, bf16
         self.weight, self.bias = (nn.Parameter(p.detach().clone()) for p in (ours.weight, ours.bias))
+        self.scale = ours._scale
         self.step_sizes = ours.log_step_sizes.exp().tolist()
         self.optimizer = torch.optim.Adam([p for p in self.net.parameters() if p.requires_grad], 1e-4)
 
@@ -89,12 +90,12 @@ class Published(Baseline):
         for own, other in zip(support.contiguous(), query.contiguous(), strict=True):
             weight, bias, loss = self.weight * 1, self.bias * 1, support.new_zeros(())
             for count, size in enumerate(self.step_sizes, start=1):
-                inner = F.cross_entropy(self.net(own) @ weight + bias, labels)
+                inner = F.cross_entropy(self.scale(self.net(own)) @ weight + bias, labels)
                 grad, grad_bias = torch.autograd.grad(inner, (weight, bias))
                 weight, bias = weight - size * (grad - weight @ grad.T @ weight), bias - size * grad_bias
                 if count in self.stages:
                     loss = loss + self.stages[count] * F.cross_entropy(
-                        self.net(other) @ weight + bias, answers
+                        self.scale(self.net(other)) @ weight + bias, answers
                     )
             (loss / len(support)).backward()
             total += loss.detach() / len(support)
@@ -124,4 +125,4 @@ class Plain(Baseline):
                 layer.tasks = len(images)
         with torch.autocast(images.device.type, torch.bfloat16, self.bf16):
             features: Tensor = self.net(images.flatten(0, 1).contiguous(memory_format=self.layout))
-        return features.float().unflatten(0, images.shape[:2])
+        return self.scale(features.float()).unflatten(0, images.shape[:2])

@@ -16,6 +16,7 @@ method:
   second_order: false
   head_start: learned
   feature_length: null
+  feature_limit: 10  # not in the paper: longer features can make its update overflow
 pretrain:
   epochs: 80  # the authors run 100, and meta-train from epoch 80
   hidden: 1000

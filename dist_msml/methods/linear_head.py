@@ -38,7 +38,11 @@ class LinearHeadMethod(Method):
         return [], [self.weight, self.bias]
 
     def _scale(self, features: Tensor) -> Tensor:
-        return features if self.log_length is None else F.normalize(features, dim=-1) * self.log_length.exp()
+        if self.log_length is not None:
+            return F.normalize(features, dim=-1) * self.log_length.exp()
+        if limit := self.settings.feature_limit:
+            return features * (limit / features.norm(dim=-1, keepdim=True).clamp_min(limit))
+        return features
 
     def _start(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
         """The learned head where it fits; for any other number of ways, the class means made orthonormal."""

@@ -86,6 +86,8 @@ class _InnerLoopOperations(TorchFunctionMode):
         if func in NORMS and args[0].itemsize < 4:
             # In `vmap` under autocast, they or their gradients fail on a mix of types.
             args = (args[0].float(), *args[1:])
+        if func is F.group_norm:  # in `vmap`, torch 2.11 fails on channels-last input
+            args = (args[0].contiguous(), *args[1:])
         if func is F.batch_norm:
             with torch.backends.cudnn.flags(enabled=False):  # its route asks for a layout, which `vmap` hides
                 return func(*args, **(kwargs or {}))

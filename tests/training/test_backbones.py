@@ -26,6 +26,20 @@ def test_the_published_backbone_has_the_published_size():
     assert sum(p.numel() for p in backbone.parameters() if p.requires_grad) == 282_128
 
 
+@torch.no_grad()
+def test_the_paper_recipe_shortens_only_features_that_would_overflow():
+    ours, published = (
+        build_method(load_settings("msml_paper_1shot", ["model.backbone=wrn-10-1", *changes]))
+        for changes in ([], ["method.feature_limit=None"])
+    )
+    alike, labels = 1 + 0.05 * torch.randn(1, 5, 64), torch.arange(5)[None]
+    short, long = (
+        [method.classify(x, labels, x, 5, [100]) for method in (ours, published)] for x in (alike, 4 * alike)
+    )
+    assert torch.equal(*short)
+    assert long[0].isfinite().all() and not long[1].isfinite().all()
+
+
 @pytest.mark.parametrize("name", ["wrn-20-2", "wrn-16-0"])
 def test_an_impossible_wrn_is_named(name):
     with pytest.raises(UserError, match="the depth is one of"):
