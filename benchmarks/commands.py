@@ -93,7 +93,13 @@ def python_api(run: Path, support: Path, images: list[Path], device: torch.devic
 def scale(device: torch.device) -> Iterator[Row]:
     """Under a budget of 0.5 GB, with a tiny network, so that the data path is what is measured."""
     tiny = ["data.size=16", "data.resize=84", "model.backbone=conv4", "model.options.width=8"]
-    tiny += ["pretrain.epochs=1", "pretrain.batch=512", "pretrain.warmup=0", "train.steps=100"]
+    tiny += [
+        "pretrain.epochs=1",
+        "pretrain.batch=512",
+        "pretrain.warmup=0",
+        "pretrain.scale=1",
+        "train.steps=100",
+    ]
     for classes in (100, 1000):
         with scratch() as folder:
             case, data, run = f"{600 * classes:,} images", folder / "data", folder / "run"

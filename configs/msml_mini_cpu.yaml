@@ -1,15 +1,17 @@
-# MSML on mini-ImageNet for a machine without a GPU: a small WRN at 40 pixels, inductive, training classes only.
+# MSML on mini-ImageNet for a machine without a GPU: a small WRN, inductive, training classes only.
 data:
   path: data/mini-imagenet
-  size: 40
-  resize: 46
+  size: 48
+  resize: 54
   mean: [0.471, 0.450, 0.404]
   std: [0.275, 0.267, 0.282]
 model: {backbone: wrn-10-4}
 method: {steps: 20, stages: [5, 10, 20], stage_weights: [0.1, 0.2, 0.7]}
 pretrain:
-  epochs: 20
-  batch: 64
+  epochs: 24
+  scale: 0.83  # 40 pixels
+  muon_lr: 0.03
+  classifier: cosine
   warmup: 1
   augment: {area: 0.4, flip: true, colour: 0.25}
 train:

@@ -8,15 +8,8 @@ from dist_msml.settings import EpisodeSettings
 from dist_msml.training.checkpoint import Provenance
 
 
-def check_present(dataset: Dataset, splits: Sequence[str]) -> None:
-    for split in splits:
-        if split not in dataset.splits:
-            raise UserError(f"{dataset.name} has no {split} split, only {', '.join(dataset.splits)}")
-
-
 def check_episodes(dataset: Dataset, splits: Sequence[str], shape: EpisodeSettings) -> None:
     """These splits together must be able to fill an episode, from any of their classes."""
-    check_present(dataset, splits)
     classes = [entry for split in splits for entry in dataset.classes(split)]
     where = f"the {'+'.join(splits)} split of {dataset.name}"
     if len(classes) < shape.ways:

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from dist_msml.config import from_values, replace, to_values
 from dist_msml.data.augment import Transform
-from dist_msml.data.blobs import some
 from dist_msml.data.pool import to_device
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 from dist_msml.memory import images_at_once, work_bytes
 from dist_msml.methods import FeatureMethod, Method, build_method
 from dist_msml.models import is_plugin

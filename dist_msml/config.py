@@ -32,6 +32,8 @@ PLACEMENT = (
     "train.checkpoint_every",
     "train.log_every",
 )
+# Newer than format version 1. At these values they stay out of a run's hash, so that its folder is found.
+ADDED = {"pretrain.scale": 1.0, "pretrain.muon_lr": None, "pretrain.classifier": "linear"}
 
 
 def recipe_names() -> list[str]:
@@ -81,7 +83,8 @@ def differences(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
 
 
 def fingerprint(settings: Settings, data_hash: str) -> str:
-    text = json.dumps([_essentials(settings), data_hash], sort_keys=True, default=str)
+    values = {key: v for key, v in _essentials(settings).items() if (key, v) not in ADDED.items()}
+    text = json.dumps([values, data_hash], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 

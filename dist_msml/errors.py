@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -32,3 +32,10 @@ def reported_errors() -> Iterator[None]:
 def say(message: str) -> None:
     """Tell the user something, on standard error, without breaking a progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def some(names: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first few of `names`, for a message."""
+    listed = [str(name) for name in names]
+    rest = [f"and {len(listed) - limit:,} more"] if len(listed) > limit else []
+    return separator.join(listed[:limit] + rest)

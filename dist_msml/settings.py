@@ -114,15 +114,18 @@ class ScheduleSettings(Section):
 class PretrainSettings(ScheduleSettings):
     epochs: NonNegativeInt = 0
     reuse: str | None = None
+    scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch: Annotated[int, Field(ge=2)] = 128
     parts: Count = 1
     lr: Rate = 0.1
+    muon_lr: Rate | None = None
     decay: Annotated[float, Field(gt=0, le=1)] = 0.2
     decay_every: Count = 30
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 5e-4
     label_smoothing: Fraction = 0.0
     hidden: Count | None = None
+    classifier: Literal["linear", "cosine"] = "linear"
     augment: AugmentSettings = AugmentSettings()
     transfer_check: bool = True
 
@@ -199,3 +202,9 @@ class Settings(Section):
             shots=self.episode.shots,
             queries=self.train.queries or self.episode.queries,
         )
+
+    @property
+    def pretrain_size(self) -> int:
+        """The side of a pretraining image."""
+        assert self.data.size
+        return max(1, round(self.data.size * self.pretrain.scale))

@@ -19,18 +19,28 @@ def dropout_keys(draws: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Transform:
-    """Crops, augments and normalises. Without augmentation it takes the centre, as for a test."""
+    """Crops, augments and normalises. Without augmentation it takes the centre, as for a test.
 
-    def __init__(self, data: DataSettings, device: torch.device, augment: AugmentSettings = PLAIN) -> None:
+    With `side`, a training image shows the same crop in so many pixels, instead of `data.size`.
+    """
+
+    def __init__(
+        self,
+        data: DataSettings,
+        device: torch.device,
+        augment: AugmentSettings = PLAIN,
+        side: int | None = None,
+    ) -> None:
         assert data.size and data.resize and data.mean and data.std
         self.size, self.resize, self.augment, self.device = data.size, data.resize, augment, device
+        self.side = side or data.size
         mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (data.mean, data.std))
         self.scale, self.offset = 1 / (255 * std), -mean / std
 
     def __call__(self, images: Tensor, draws: np.ndarray | None = None) -> Tensor:
         """images [..., resize, resize, channels], draws [..., DRAWS] -> [..., channels, size, size]"""
         batch = images.flatten(0, -4).permute(0, 3, 1, 2)
-        if draws is None or self.augment == PLAIN:
+        if draws is None or (self.augment == PLAIN and self.side == self.size):
             edge = round((self.resize - self.size) / 2)  # as timm and torchvision crop
             batch = batch[..., edge : edge + self.size, edge : edge + self.size].float()
         else:
@@ -52,13 +62,14 @@ class Transform:
             stretch = (4 / 3) ** (aspect - 0.5)
             width, height = np.minimum(side * stretch, 1), np.minimum(side / stretch, 1)
         # Coordinates run from -1 to 1: a crop moves freely inside the image, and by `shift` beyond it.
-        x = (2 * across - 1) * (1 - width + 2 * augment.shift)
-        y = (2 * down - 1) * (1 - height + 2 * augment.shift)
+        moves = augment != PLAIN
+        x = moves * (2 * across - 1) * (1 - width + 2 * augment.shift)
+        y = moves * (2 * down - 1) * (1 - height + 2 * augment.shift)
         width = np.where(augment.flip & (mirror < 0.5), -width, width)
         angle = np.radians(augment.rotate) * (2 * turn - 1)
         cos, sin = np.cos(angle), np.sin(angle)
         affine = np.stack([width * cos, -height * sin, x, width * sin, height * cos, y], 1).astype(np.float32)
-        shape = [len(batch), batch.shape[1], self.size, self.size]
+        shape = [len(batch), batch.shape[1], self.side, self.side]
         grid = F.affine_grid(to_device(affine.reshape(-1, 2, 3), self.device), shape, align_corners=False)
         return F.grid_sample(batch, grid, padding_mode="border", align_corners=False)
 

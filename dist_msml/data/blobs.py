@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -77,10 +76,3 @@ class Spool:
 def check_file_size(name: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise UserError(f"{name} has {size:,} bytes; the limit for one image or list is {MAX_FILE_BYTES:,}")
-
-
-def some(names: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
-    """The first few of `names`, for a message."""
-    listed = [str(name) for name in names]
-    rest = [f"and {len(listed) - limit:,} more"] if len(listed) > limit else []
-    return separator.join(listed[:limit] + rest)

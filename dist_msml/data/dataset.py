@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dist_msml.data import SPLITS
-from dist_msml.data.blobs import some
 from dist_msml.data.decoded import DecodedSplit, Decoding, decode_split
 from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Split, parse_manifest
 from dist_msml.data.shards import ShardStore, is_url
 from dist_msml.data.workers import progress
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 __all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
 

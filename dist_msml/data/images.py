@@ -9,9 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dist_msml.data import SHORTER_SIDE
-from dist_msml.data.blobs import Blob, some
+from dist_msml.data.blobs import Blob
 from dist_msml.data.folders import suffix, walk
-from dist_msml.errors import UserError, say
+from dist_msml.errors import UserError, say, some
 
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "JPEG2000", "AVIF")
@@ -37,21 +37,20 @@ class Stored(NamedTuple):
 def find_images(folder: str | Path) -> list[Path]:
     """The image files under `folder`, at any depth, sorted. Other files, litter aside, are named."""
     paths = list(walk(folder))
-    if others := [path for path in paths if suffix(path) not in IMAGE_SUFFIXES]:
-        say(f"Other files, not used ({len(others):,}): {some(others)}")
+    for note in other_files_note(paths):
+        say(note)
     return [Path(path) for path in paths if suffix(path) in IMAGE_SUFFIXES]
 
 
-def load_image(
-    path: str | Path,
-    *,
-    size: int,
-    channels: int,
-    interpolation: str = "bilinear",
-    shorter_side: int = SHORTER_SIDE,
-) -> np.ndarray:
+def other_files_note(names: list[str]) -> list[str]:
+    """A line that names those which are not images, if there are any."""
+    others = [name for name in names if suffix(name) not in IMAGE_SUFFIXES]
+    return [f"Other files, not used ({len(others):,}): {some(others)}"] if others else []
+
+
+def load_image(path: str | Path, *, size: int, channels: int, interpolation: str = "bilinear") -> np.ndarray:
     """The pixels that training would see for this file: uint8 [size, size, channels]."""
-    stored = store(Blob(str(path), str(path)).read(), str(path), shorter_side)
+    stored = store(Blob(str(path), str(path)).read(), str(path), SHORTER_SIDE)
     return square(stored.image, size, channels, interpolation).copy()
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dist_msml.data import SHORTER_SIDE, SPLITS, splits
-from dist_msml.data.blobs import Blob, SourceClass, some
+from dist_msml.data.blobs import Blob, SourceClass
 from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
 from dist_msml.data.manifest import Manifest
 from dist_msml.data.sources.detect import read_source
 from dist_msml.data.sources.downloads import DOWNLOADS, TERMS, download
 from dist_msml.data.sources.tree import clean_name
 from dist_msml.data.writer import existing_manifest, staging, write_dataset
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 
 @dataclass(frozen=True)

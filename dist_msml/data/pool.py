@@ -43,6 +43,12 @@ class Pool:
     def __len__(self) -> int:
         return int(self.counts.sum())
 
+    def spread_classes(self, most: int) -> list[np.ndarray]:
+        """The rows of each of at most `most` evenly spaced classes."""
+        classes = np.linspace(0, len(self.counts) - 1, min(len(self.counts), most)).round().astype(int)
+        starts = np.cumsum(self.counts) - self.counts
+        return [starts[c] + np.arange(self.counts[c]) for c in classes]
+
     def stream(self, batches: Iterable[np.ndarray], *, once: bool = False) -> Iterator[Tensor]:
         """For each array of rows, its images on the device: [*rows.shape, size, size, channels].
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from dist_msml.data import SPLITS
-from dist_msml.data.blobs import Blob, SourceClass, some
+from dist_msml.data.blobs import Blob, SourceClass
 from dist_msml.data.inventory import StoredClass
 from dist_msml.data.sources.lists import read_class_list
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 FRACTIONS = (0.64, 0.16, 0.20)
 USUAL_WAYS = 5

@@ -16,9 +16,9 @@ MOST_CLASSES, MOST_IMAGES = 100, 100
 def transfer_accuracy(backbone: Backbone, pool: Pool, settings: Settings, stop: StopRequest) -> float:
     """Fit on three quarters of each class's images, and return the accuracy on the rest, in percent."""
     world = stop.world
-    classes = np.linspace(0, len(pool.counts) - 1, min(len(pool.counts), MOST_CLASSES)).round().astype(int)
-    each = min(int(pool.counts[classes].min()), MOST_IMAGES)
-    rows = (np.cumsum(pool.counts) - pool.counts)[classes, None] + np.arange(each)
+    classes = pool.spread_classes(MOST_CLASSES)
+    each = min(MOST_IMAGES, *map(len, classes))
+    rows = np.stack([members[:each] for members in classes])
     features = FeatureBank(backbone, pool, [rows], settings, world, stop.check)[rows]
     labels = to_device(np.arange(len(classes)), world.device)[:, None].expand(-1, each)
     cut = each * 3 // 4

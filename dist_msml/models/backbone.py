@@ -56,7 +56,7 @@ class Backbone(nn.Module):
                 layer.seed = seed
         self.has_statistics = any(isinstance(layer, TaskNorm) for layer in self.net.modules())
         self.has_dropout = any(isinstance(layer, TaskDropout) and layer.rate for layer in self.net.modules())
-        self.features = self._count_features()
+        self.features = self.count_features(size, "data.size")
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -121,6 +121,10 @@ class Backbone(nn.Module):
                 layer.norm.running_mean -= layer.bias
                 layer.bias.zero_()
 
+    def normalised_filters(self) -> list[nn.Parameter]:
+        """The filters that are known to be followed by a batch norm, which cancels their scale."""
+        return [layer.weight for layer in self.net.modules() if isinstance(layer, ConvNorm)]
+
     def choose_trainable(self, choice: Literal["none", "subset", "all"]) -> None:
         """The paper's subset is the biases, the norm parameters and the 1x1 convolutions."""
         for parameter in self.parameters():
@@ -137,23 +141,25 @@ class Backbone(nn.Module):
 
         layers = [layer for layer in self.net.modules() if any(True for _ in layer.parameters(recurse=False))]
         hooks = [layer.register_forward_hook(note) for layer in layers]
-        self._probe()
+        self._probe(self.image_shape)
         for hook in hooks:
             hook.remove()
         return max(2 * sum(sizes), 1)
 
     @torch.no_grad()
-    def _probe(self) -> Tensor:
+    def _probe(self, image_shape: tuple[int, ...]) -> Tensor:
         like = next(self.parameters(), torch.empty(0))
-        return self(like.new_zeros(1, *self.image_shape))
+        return self(like.new_zeros(1, *image_shape))
 
-    def _count_features(self) -> int:
+    def count_features(self, size: int, setting: str) -> int:
+        """How many it gives for images of this size, which comes from `setting`."""
+        image_shape = (self.image_shape[0], size, size)
         try:
-            shape = self._probe().shape
+            shape = self._probe(image_shape).shape
         except (RuntimeError, AssertionError) as error:
             raise UserError(
-                f"the backbone cannot take images of shape {self.image_shape}; "
-                f"check data.size and data.channels ({error})"
+                f"the backbone cannot take images of shape {image_shape}; "
+                f"check {setting} and data.channels ({error})"
             ) from None
         if len(shape) != 2:
             raise UserError(f"a backbone returns [images, features]; this one returns {list(shape)}")

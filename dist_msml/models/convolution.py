@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dist_msml.models import winograd
+from msml_kernels.backends import batch_first
 
 Pair = int | Sequence[int]
 
@@ -111,10 +112,7 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
-        x, weight = (
-            value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
-            for value, dim in zip(inputs[:2], dims, strict=False)
-        )
+        x, weight = batch_first(info.batch_size, dims[:2], inputs[:2])
         return _by_task(x, weight, inputs[2]), 0
 
 

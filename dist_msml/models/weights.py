@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from dist_msml.data.blobs import some
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 from dist_msml.training.tensor_file import load_tensors
 
 RANDOM = "random"  # as `model.weights`: start a timm model untrained

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_msml.data.pool import Pool
+
 MOST_CLASSES, MOST_IMAGES = 128, 2048
 # Both were chosen on DINOv2-S features of mini-ImageNet's training and validation classes.
 RIDGE = 2.0  # in units of the mean eigenvalue
@@ -41,8 +43,7 @@ class Whitening(nn.Module):
         self.centre.copy_(means.sum(0) / (len(classes) + PRIOR_CLASSES))
 
 
-def sample_rows(counts: np.ndarray) -> list[np.ndarray]:
-    """The pool rows to fit on, for each of some evenly spaced classes."""
-    classes = np.linspace(0, len(counts) - 1, min(len(counts), MOST_CLASSES)).round().astype(int)
-    starts = np.cumsum(counts) - counts
-    return [starts[c] + np.arange(min(counts[c], MOST_IMAGES // len(classes))) for c in classes]
+def sample_rows(pool: Pool) -> list[np.ndarray]:
+    """The rows to fit on, class by class."""
+    classes = pool.spread_classes(MOST_CLASSES)
+    return [members[: MOST_IMAGES // len(classes)] for members in classes]

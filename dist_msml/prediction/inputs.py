@@ -13,11 +13,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dist_msml.data import SHORTER_SIDE
-from dist_msml.data.blobs import some
 from dist_msml.data.folders import is_litter, is_prepared
 from dist_msml.data.images import find_images, load_image, square, store
 from dist_msml.data.workers import usable_cores
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 from dist_msml.settings import DataSettings
 
 #: A path, a PIL image, or an array [height, width] or [height, width, channels].

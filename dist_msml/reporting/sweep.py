@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_msml.config import differences, to_values
-from dist_msml.data.blobs import some
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 from dist_msml.reporting.runs import Run, varying_keys
 
 #: Runs that differ in these alone are repeats of one another.

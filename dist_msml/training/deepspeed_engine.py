@@ -2,7 +2,7 @@
 
 It is given one flat parameter for each optimizer group, of which the model's parameters are views. So its
 hooks never meet an inner gradient, convolutions keep their memory layout, and every rank sends the same
-gradients in the same order, even one with no task. The head stays outside, as whole matrices.
+gradients in the same order, even one with no task. What needs whole matrices stays outside.
 """
 
 import logging
@@ -52,7 +52,7 @@ class DeepSpeed(Engine):
         for layout, flat in zip(self.layouts, module.flat, strict=True):  # ZeRO has moved them
             for parameter, view in zip(layout.parameters, layout.views(flat.data), strict=True):
                 parameter.data = view
-        self.message = GradientMessage(parameters_of(update.head), update.figures, world.device)
+        self.message = GradientMessage(parameters_of(update.whole), update.figures, world.device)
         world.say(f"DeepSpeed: ZeRO stage {zero['stage']}")
 
     def step(self, parts: Iterable[Part]) -> Tensor:
@@ -66,11 +66,11 @@ class DeepSpeed(Engine):
             self.engine.backward(self.engine(gradients))
             self.engine.step()
         self.world.sum(self.message.buffer)
-        if self.update.head:
-            self.update.head.step()
+        if self.update.whole:
+            self.update.whole.step()
         return self.message.figures.clone()
 
-    def optimizer_state(self) -> dict[str, Tensor]:
+    def _elementwise_state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for layout, shard, names in self._groups():
             for key, value in sorted(self.optimizer.state.get(shard, {}).items()):
@@ -78,7 +78,7 @@ class DeepSpeed(Engine):
                 state |= {f"{name}/{key}": value for name, value in zip(names, values, strict=True)}
         return state
 
-    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
+    def _load_elementwise_state(self, state: dict[str, Tensor]) -> None:
         keys = {label.rsplit("/", 1)[1] for label in state}
         nested: dict[int, dict[str, Tensor]] = {}
         for index, (layout, shard, names) in enumerate(self._groups()):

@@ -22,13 +22,13 @@ class Update:
 
     model      holds every parameter, under the name that it has in a checkpoint
     optimizer  works element by element, so an engine may flatten and shard its parameters
-    head       works on whole matrices and keeps no state; its parameters must stay as they are
+    whole      works on whole matrices, so every rank runs it, and its parameters must stay as they are
     figures    how many a Part returns
     """
 
     model: nn.Module
     optimizer: Optimizer | None
-    head: Optimizer | None
+    whole: Optimizer | None
     figures: int
 
 
@@ -40,9 +40,12 @@ class Engine(ABC):
     def __init__(self, update: Update, world: World) -> None:
         self.update, self.world = update, world
         names = {parameter: name for name, parameter in update.model.named_parameters()}
-        #: The optimizer's parameters by name, in its order.
-        self.named = {names[parameter]: parameter for parameter in parameters_of(update.optimizer)}
-        optimizers = [optimizer for optimizer in (update.optimizer, update.head) if optimizer]
+        #: The parameters of `update.optimizer` and of `update.whole` by name, each in its optimizer's order.
+        self.named, self._named_whole = (
+            {names[parameter]: parameter for parameter in parameters_of(optimizer)}
+            for optimizer in (update.optimizer, update.whole)
+        )
+        optimizers = [optimizer for optimizer in (update.optimizer, update.whole) if optimizer]
         self._rates = [(optimizer, [g["lr"] for g in optimizer.param_groups]) for optimizer in optimizers]
 
     def scale_rates(self, factor: float) -> float:
@@ -64,12 +67,45 @@ class Engine(ABC):
     def step(self, parts: Iterable[Part]) -> Tensor:
         """Take one step, together with the other ranks. Returns the figures, summed over parts and ranks."""
 
-    @abstractmethod
     def optimizer_state(self) -> dict[str, Tensor]:
         """Whole tensors named `<parameter>/<state>`, the same from every engine. Every rank calls this."""
+        return self._elementwise_state() | _state_of(self.update.whole, self._named_whole)
 
-    @abstractmethod
-    def load_optimizer_state(self, state: dict[str, Tensor]) -> None: ...
+    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
+        whole = {label: v for label, v in state.items() if label.rsplit("/", 1)[0] in self._named_whole}
+        _load_state(self.update.whole, self._named_whole, whole)
+        self._load_elementwise_state({label: v for label, v in state.items() if label not in whole})
+
+    def _elementwise_state(self) -> dict[str, Tensor]:
+        """That of `update.optimizer`. An engine that flattens it replaces this method and the next."""
+        return _state_of(self.update.optimizer, self.named)
+
+    def _load_elementwise_state(self, state: dict[str, Tensor]) -> None:
+        _load_state(self.update.optimizer, self.named, state)
+
+
+def _state_of(optimizer: Optimizer | None, named: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+    state = optimizer.state if optimizer else {}
+    return {
+        f"{name}/{key}": value
+        for name, parameter in named.items()
+        for key, value in state.get(parameter, {}).items()
+    }
+
+
+def _load_state(
+    optimizer: Optimizer | None, named: dict[str, nn.Parameter], state: dict[str, Tensor]
+) -> None:
+    if not optimizer:
+        return
+    order = {name: index for index, name in enumerate(named)}
+    nested: dict[int, dict[str, Tensor]] = {}
+    for label, value in state.items():
+        name, key = label.rsplit("/", 1)
+        if key != "step":  # fused optimizers need their state laid out like its parameter
+            value = torch.empty_like(named[name]).copy_(value)
+        nested.setdefault(order[name], {})[key] = value
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": nested})
 
 
 class Layout:
@@ -116,37 +152,17 @@ class DataParallel(Engine):
 
     def __init__(self, update: Update, world: World) -> None:
         super().__init__(update, world)
-        parameters = parameters_of(update.optimizer) + parameters_of(update.head)
+        parameters = parameters_of(update.optimizer) + parameters_of(update.whole)
         self.message = GradientMessage(parameters, update.figures, world.device)
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
         self.accumulate(parts, self.message)
         self.world.sum(self.message.buffer)
-        for optimizer in (self.update.optimizer, self.update.head):
+        for optimizer in (self.update.optimizer, self.update.whole):
             if optimizer:
                 optimizer.step()
         return self.message.figures.clone()
-
-    def optimizer_state(self) -> dict[str, Tensor]:
-        state = self.update.optimizer.state if self.update.optimizer else {}
-        return {
-            f"{name}/{key}": value
-            for name, parameter in self.named.items()
-            for key, value in state.get(parameter, {}).items()
-        }
-
-    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
-        if not self.update.optimizer:
-            return
-        order = {name: index for index, name in enumerate(self.named)}
-        nested: dict[int, dict[str, Tensor]] = {}
-        for label, value in state.items():
-            name, key = label.rsplit("/", 1)
-            if key != "step":  # fused optimizers need their state laid out like its parameter
-                value = torch.empty_like(self.named[name]).copy_(value)
-            nested.setdefault(order[name], {})[key] = value
-        self.update.optimizer.load_state_dict(self.update.optimizer.state_dict() | {"state": nested})
 
 
 def check_engine(settings: Settings, world: World) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from dist_msml.checks import check_episodes, check_present, check_unseen, seen_classes
+from dist_msml.checks import check_episodes, check_unseen, seen_classes
 from dist_msml.config import fingerprint, replace
 from dist_msml.data.dataset import Dataset, open_dataset
 from dist_msml.errors import UserError
@@ -18,6 +18,7 @@ from dist_msml.settings import DeepSpeedSettings, Settings
 from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
 from dist_msml.training.compiling import compile_backbone
 from dist_msml.training.engine import check_engine
+from dist_msml.training.pretraining import pretraining_features
 from dist_msml.training.tensor_file import load_tensors
 from dist_msml.training.world import World
 
@@ -76,6 +77,10 @@ class Plan:
         ]
         if settings.engine != "deepspeed" and settings.deepspeed != DeepSpeedSettings():
             lines.append("The deepspeed.* settings are not used without engine=deepspeed.")
+        if self.pretrains and settings.pretrain.muon_lr and not self.method.backbone.normalised_filters():
+            lines.append(
+                "pretrain.muon_lr is used only with conv4 or a WRN: SGD trains all of this backbone."
+            )
         if (idle := world.size - settings.train.tasks_per_step) > 0:
             lines.append(
                 f"{idle} of {world.size} ranks will be idle in meta-training: raise train.tasks_per_step."
@@ -104,6 +109,8 @@ def make_plan(settings: Settings, world: World) -> Plan:
     _check_data(settings, dataset, world)
     plan = Plan(settings, dataset, build_method(settings, pretrained=_reads_outside_weights(settings)))
     _check_method(plan, world)
+    if plan.pretrains:
+        pretraining_features(plan.method.backbone, settings)  # refuses a size that the backbone cannot take
     compile_backbone(plan.method, settings)
     return plan
 
@@ -167,7 +174,6 @@ def _reused_backbone(plan: Plan, source: RunFolder) -> tuple[dict[str, Tensor], 
 
 def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     training = settings.data.train_on.split("+")
-    check_present(dataset, training)
     if settings.train.steps:
         check_episodes(dataset, training, settings.train_episode)
         if "val" in dataset.splits and "val" not in training:

@@ -15,11 +15,23 @@ from dist_msml.data.pool import Pool, to_device
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import Pass
 from dist_msml.settings import Settings
-from dist_msml.training.engine import Part, Update
+from dist_msml.training.engine import Part, Update, parameters_of
 from dist_msml.training.loop import Phase, scheduled
+from dist_msml.training.muon import Muon
 from dist_msml.training.world import World
 
 CALIBRATION_IMAGES = 128
+SHARPNESS = 10.0
+
+
+class CosineLayer(nn.Linear):
+    """Scores a class by angle alone, as a few-shot head does."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__(features, classes, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return SHARPNESS * F.linear(F.normalize(features), F.normalize(self.weight))
 
 
 class Pretraining(Phase):
@@ -34,20 +46,24 @@ class Pretraining(Phase):
         self.steps = pretrain.epochs * self.epoch_steps
         self.consumes = ("images", self.batch)
         self.labels = np.repeat(np.arange(len(pool.counts)), pool.counts)
-        self.transform = Transform(settings.data, world.device, pretrain.augment)
-        self.classifier = self._classifier(len(pool.counts)).to(world.device)
+        self.transform = Transform(settings.data, world.device, pretrain.augment, settings.pretrain_size)
+        features = pretraining_features(backbone, settings)
+        self.classifier = self._classifier(features, len(pool.counts)).to(world.device)
         backbone.choose_trainable("all")
         backbone.fold_biases()
         model = nn.ModuleDict({"backbone": backbone, "classifier": self.classifier})
+        filters = backbone.normalised_filters()
+        muon = Muon(filters, pretrain.muon_lr) if pretrain.muon_lr and filters else None
+        taken = set(parameters_of(muon))
         optimizer = torch.optim.SGD(
-            model.parameters(),
+            [parameter for parameter in model.parameters() if parameter not in taken],
             pretrain.lr,
             momentum=pretrain.momentum,
             weight_decay=pretrain.weight_decay,
             nesterov=True,
             foreach=True,
         )
-        self.update = Update(model, optimizer, head=None, figures=2)
+        self.update = Update(model, optimizer, muon, figures=2)
 
     def rate_factor(self, step: int) -> float:
         return scheduled(self.settings, step, self.steps, self.epoch_steps)
@@ -84,13 +100,21 @@ class Pretraining(Phase):
         loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.settings.label_smoothing)
         return torch.stack([loss, (logits.argmax(1) == labels).sum()]) / self.batch
 
-    def _classifier(self, classes: int) -> nn.Module:
-        features, hidden = self.backbone.features, self.settings.hidden
+    def _classifier(self, features: int, classes: int) -> nn.Module:
+        hidden = self.settings.hidden
+        last = CosineLayer if self.settings.classifier == "cosine" else nn.Linear
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed + 1)
             if hidden:
-                return nn.Sequential(nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, classes))
-            return nn.Linear(features, classes)
+                return nn.Sequential(nn.Linear(features, hidden), nn.ReLU(), last(hidden, classes))
+            return last(features, classes)
+
+
+def pretraining_features(backbone: Backbone, settings: Settings) -> int:
+    """A backbone that flattens its last map gives fewer for smaller images."""
+    if settings.pretrain_size == settings.data.size:
+        return backbone.features
+    return backbone.count_features(settings.pretrain_size, "pretrain.scale")
 
 
 @torch.no_grad()

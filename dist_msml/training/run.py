@@ -127,7 +127,7 @@ class _Run:
         whitening = getattr(self.method, "whitening", None)
         if not isinstance(whitening, Whitening):
             return False
-        rows = sample_rows(self.pool.counts)
+        rows = sample_rows(self.pool)
         bank = FeatureBank(
             self.method.backbone, self.pool, rows, self.settings, self.world, self.job.stop.check
         )

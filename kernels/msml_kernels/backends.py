@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -100,6 +101,14 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager:
 def is_traced(*tensors: Tensor) -> bool:
     """Whether autograd or `torch.func` is following. If not, Function.apply is tens of microseconds lost."""
     return needs_grad(*tensors) or torch._C._are_functorch_transforms_active()
+
+
+def batch_first(size: int, dims: Sequence[int | None], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For a `vmap` rule: each tensor with the mapped dimension first, whether it had one or not."""
+    return [
+        tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        for tensor, dim in zip(tensors, dims, strict=True)
+    ]
 
 
 def needs_grad(*tensors: Tensor) -> bool:

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msml_kernels import reference
-from msml_kernels.backends import TRITON_OPTIONS, exact_dtype, is_traced, no_autocast
+from msml_kernels.backends import TRITON_OPTIONS, batch_first, exact_dtype, is_traced, no_autocast
 
 
 @triton.jit
@@ -109,13 +109,6 @@ def _launch(kernel: Any, inputs: Sequence[Tensor], results: int) -> list[Tensor]
     return outputs
 
 
-def _batch_first(size: int, dims: Sequence[int | None], tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-        for tensor, dim in zip(tensors, dims, strict=True)
-    ]
-
-
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(weight: Tensor, grad: Tensor) -> Tensor:
@@ -131,7 +124,7 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *tensors: Tensor) -> tuple[Tensor, int]:
-        return _Project.apply(*_batch_first(info.batch_size, in_dims, tensors)), 0
+        return _Project.apply(*batch_first(info.batch_size, in_dims, tensors)), 0
 
 
 class _ProjectBackward(torch.autograd.Function):
@@ -159,4 +152,4 @@ class _ProjectBackward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *tensors: Tensor) -> tuple[tuple, tuple[int, int]]:
-        return _ProjectBackward.apply(*_batch_first(info.batch_size, in_dims, tensors)), (0, 0)
+        return _ProjectBackward.apply(*batch_first(info.batch_size, in_dims, tensors)), (0, 0)

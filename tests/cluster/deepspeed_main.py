@@ -18,7 +18,14 @@ SHORT = ["train.steps=4", "eval.val_every=4", "eval.episodes=4", "eval.val_episo
 UNEVEN = [*SHORT, "train.tasks_per_step=3", "train.tasks_per_part=1"]
 UNTRAINED = [*UNEVEN, "pretrain.epochs=0"]
 CASES = {
-    "msml": [*UNEVEN, "pretrain.batch=800", "pretrain.parts=2", "method.head_start=learned"],
+    # Its pretraining has SGD inside DeepSpeed, and Muon outside.
+    "msml": [
+        *UNEVEN,
+        "pretrain.batch=800",
+        "pretrain.parts=2",
+        "pretrain.muon_lr=0.03",
+        "method.head_start=learned",
+    ],
     "metasgd": [
         *UNTRAINED,
         "method.name=metasgd",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dist_msml
+from dist_msml.config import fingerprint
 from dist_msml.run_folder import RunFolder, read_json
 from dist_msml.trained import load_trained, score_again
 from dist_msml.training.run import train
@@ -30,6 +31,11 @@ def test_a_stopped_run_resumes_to_the_finished_one():
     train(RunFolder("stopped").settings())
     assert_same_weights("stopped", "finished", atol=1e-5)
     assert [row["step"] for row in metrics("stopped")] == [row["step"] for row in metrics("finished")]
+
+
+def test_a_released_command_finds_its_folder_again():
+    settings = RunFolder(Path(__file__).parent / "v1/stopped").settings()
+    assert fingerprint(settings, "0" * 64) == "6c6369e9"
 
 
 def test_a_pretrained_backbone_is_reused():

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from dist_msml.data.blobs import Blob, Spool, some
+from dist_msml.data.blobs import Blob, Spool
 from dist_msml.data.folders import suffix
-from dist_msml.data.images import IMAGE_SUFFIXES
+from dist_msml.data.images import IMAGE_SUFFIXES, other_files_note
 from dist_msml.data.sources.class_folders import read_class_folders, read_omniglot, read_split_folders
 from dist_msml.data.sources.found import SPLIT_WORDS, Found, with_splits
 from dist_msml.data.sources.lists import Table, find_table, read_tables
@@ -13,7 +13,7 @@ from dist_msml.data.sources.parquet import read_parquet
 from dist_msml.data.sources.pickles import read_pickles
 from dist_msml.data.sources.tree import LIST_SUFFIXES, PARQUET_SUFFIXES, PICKLE_SUFFIXES, Files, Tree
 from dist_msml.data.sources.web_shards import read_web_shards
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 STRAY_IMAGES = 20
 """Fewer images than this beside pickles or Parquet files are taken for previews."""
@@ -111,5 +111,4 @@ def _note_unused(tree: Tree, found: Found) -> None:
     unused = [blob.name for blobs in tree.files.values() for blob in blobs if id(blob) not in used]
     if images := [name for name in unused if suffix(name) in IMAGE_SUFFIXES]:
         found.notes.append(f"Images left out, as they are in no class ({len(images):,}): {some(images)}")
-    if others := [name for name in unused if suffix(name) not in IMAGE_SUFFIXES]:
-        found.notes.append(f"Other files, not used ({len(others):,}): {some(others)}")
+    found.notes += other_files_note(unused)

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from dist_msml.data.blobs import Blob, some
+from dist_msml.data.blobs import Blob
 from dist_msml.data.folders import suffix
 from dist_msml.data.images import IMAGE_SUFFIXES
 from dist_msml.data.sources.found import SPLIT_WORDS, Found, shared_depth
 from dist_msml.data.sources.tree import Files, Folder, clean_name
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 # Headers in order of preference, in lower case and without separators.
 FILE_HEADERS = ("filename", "filepath", "imagepath", "path", "imagename", "file", "image", "imageid", "id")

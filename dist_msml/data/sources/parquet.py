@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from dist_msml.data.blobs import Blob, Spool, some
+from dist_msml.data.blobs import Blob, Spool
 from dist_msml.data.sources.found import Found, with_splits
 from dist_msml.data.sources.lists import LABEL_HEADERS
 from dist_msml.data.sources.tree import Files, damaged
 from dist_msml.data.workers import progress
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 IMAGE_COLUMNS = ("image", "img", "jpg", "png")
 LABEL_COLUMNS = (*LABEL_HEADERS, "fine_label", "class_name", "cls")

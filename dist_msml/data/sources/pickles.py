@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dist_msml.data.blobs import Blob, Spool, some
+from dist_msml.data.blobs import Blob, Spool
 from dist_msml.data.sources.found import Found, with_splits
 from dist_msml.data.sources.tree import Files, damaged
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 
 def read_pickles(files: Files, spool: Spool) -> Found:

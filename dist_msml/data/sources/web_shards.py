@@ -3,11 +3,10 @@
 import os
 from contextlib import suppress
 
-from dist_msml.data.blobs import some
 from dist_msml.data.manifest import MANIFEST, parse_manifest
 from dist_msml.data.sources.found import Found, innermost_split, shared_depth
 from dist_msml.data.sources.tree import Files, Tree
-from dist_msml.errors import UserError
+from dist_msml.errors import UserError, some
 
 
 def read_web_shards(tree: Tree, images: Files, labels: Files) -> Found:
