@@ -33,7 +33,12 @@ PLACEMENT = (
     "train.log_every",
 )
 # Newer than format version 1. At these values they stay out of a run's hash, so that its folder is found.
-ADDED = {"pretrain.scale": 1.0, "pretrain.muon_lr": None, "pretrain.classifier": "linear"}
+ADDED = {
+    "pretrain.scale": 1.0,
+    "pretrain.muon_lr": None,
+    "pretrain.classifier": "linear",
+    "train.turn_classes": False,
+}
 
 
 def recipe_names() -> list[str]:

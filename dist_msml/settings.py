@@ -137,6 +137,7 @@ class TrainSettings(ScheduleSettings):
     fixed_tasks: Count | None = None
     ways: Annotated[int, Field(ge=2)] | None = None
     queries: Count | None = None
+    turn_classes: bool = False
     backbone: Literal["none", "subset", "all"] = "subset"
     lr: Rate = 1e-4
     method_lr: Rate | None = None

@@ -13,6 +13,13 @@ DRAWS = 10  # uniforms for an image: six for geometry, three for colour, one for
 PLAIN = AugmentSettings()
 
 
+def turn(images: Tensor, turns: np.ndarray) -> Tensor:
+    """images [..., side, side, channels], each rotated by its number of quarter turns [...]"""
+    every = torch.stack([images.flatten(0, -4).rot90(count, (1, 2)) for count in range(4)], 1).flatten(0, 1)
+    places = 4 * np.arange(turns.size) + turns.ravel()
+    return every.index_select(0, to_device(places, images.device)).view(images.shape)
+
+
 def dropout_keys(draws: np.ndarray, device: torch.device) -> Tensor:
     """draws [..., DRAWS] -> keys [...]"""
     return to_device((draws[..., -1] * 2**31).astype(np.int64), device)
@@ -53,7 +60,7 @@ class Transform:
         return batch if images.dim() == 4 else batch.unflatten(0, images.shape[:-3])
 
     def _warp(self, batch: Tensor, draws: np.ndarray) -> Tensor:
-        area, aspect, across, down, mirror, turn = draws.T
+        area, aspect, across, down, mirror, tilt = draws.T
         augment = self.augment
         if augment.area is None:
             width = height = np.full_like(area, self.size / self.resize)
@@ -66,7 +73,7 @@ class Transform:
         x = moves * (2 * across - 1) * (1 - width + 2 * augment.shift)
         y = moves * (2 * down - 1) * (1 - height + 2 * augment.shift)
         width = np.where(augment.flip & (mirror < 0.5), -width, width)
-        angle = np.radians(augment.rotate) * (2 * turn - 1)
+        angle = np.radians(augment.rotate) * (2 * tilt - 1)
         cos, sin = np.cos(angle), np.sin(angle)
         affine = np.stack([width * cos, -height * sin, x, width * sin, height * cos, y], 1).astype(np.float32)
         shape = [len(batch), batch.shape[1], self.side, self.side]

@@ -18,6 +18,7 @@ class Stream(IntEnum):
     PRETRAIN_ORDER = 4
     PRETRAIN_NOISE = 5
     CALIBRATION = 6
+    TURNS = 7
 
 
 def uniforms(seed: int, stream: Stream, indices: Sequence[int], *shape: int) -> np.ndarray:
@@ -56,3 +57,8 @@ class Episodes:
         rows = self.starts[classes][..., None] + choose(draws[..., 1:], self.counts[classes])
         support = rows[..., :shots].reshape(-1, ways * shots)
         return np.concatenate([support, rows[..., shots:].reshape(-1, ways * queries)], axis=1)
+
+    def turns(self, indices: Sequence[int]) -> np.ndarray:
+        """[len(indices), s + q] quarter turns, from 0 to 3, the same for all of a class in an episode."""
+        by_class = (4 * uniforms(self.seed, Stream.TURNS, indices, self.shape.ways)).astype(np.int64)
+        return by_class[:, np.concatenate([self.support_labels, self.query_labels])]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_msml.data.augment import DRAWS, PLAIN, Transform, dropout_keys
+from dist_msml.data.augment import DRAWS, PLAIN, Transform, dropout_keys, turn
 from dist_msml.data.episodes import Episodes, Stream, uniforms
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
@@ -49,7 +49,8 @@ class MetaTraining(Phase):
         self.fixed_features = (
             isinstance(method, FeatureMethod)
             and method.backbone.task_independent
-            and not (train.backbone != "none" or train.augment != PLAIN or method.backbone.has_dropout)
+            and train.backbone == "none"
+            and not (train.augment != PLAIN or train.turn_classes or method.backbone.has_dropout)
         )
         most = -(-self.tasks // world.size)
         fitting = most if self.fixed_features else tasks_at_once(method, shape, world)
@@ -102,6 +103,8 @@ class MetaTraining(Phase):
 
     def _from_images(self, images: Tensor, tasks: range) -> Tensor:
         draws = uniforms(self.settings.seed, Stream.TRAIN_NOISE, tasks, self.episodes.images, DRAWS)
+        if self.settings.train.turn_classes:
+            images = turn(images, self.episodes.turns(tasks))
         labels = self.support_labels.expand(len(tasks), -1)
         batch = Tasks(
             self.transform(images, draws), labels, self.ways, dropout_keys(draws, self.world.device)

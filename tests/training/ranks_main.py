@@ -32,6 +32,7 @@ CASES = {
         "pretrain.lr=0.01",
         "pretrain.muon_lr=0.03",
         "pretrain.classifier=cosine",
+        "train.turn_classes=true",
     ),
     "msml_paper": (*NO_PRETRAINING, "method.head_start=learned", "model.norm=batch", "train.backbone=subset"),
     "idle_ranks": (*NO_PRETRAINING, "train.tasks_per_step=1", "model.norm=support"),

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_msml.data.augment import DRAWS, Transform
+from dist_msml.data.augment import DRAWS, Transform, turn
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.episodes import Episodes, Stream, choose, uniforms
 from dist_msml.data.pool import Pool
@@ -113,6 +113,18 @@ def test_flipping_mirrors_about_half_of_the_images():
     )
     assert (same ^ mirrored).all()
     assert 70 < mirrored.sum() < 130
+
+
+def test_a_class_is_turned_as_one_whatever_the_batch():
+    episodes = Episodes(np.full(9, 7), EpisodeSettings(ways=4, shots=2, queries=3), 0, Stream.TRAIN)
+    turns, labels = episodes.turns(range(50)), np.r_[episodes.support_labels, episodes.query_labels]
+    assert np.array_equal(turns, turns[:, :8:2][:, labels])
+    assert set(turns.ravel()) == {0, 1, 2, 3} and (turns[:, 0] != turns[:, 2]).any()
+    assert np.array_equal(episodes.turns([7]), turns[7:8])
+    images = torch.randint(256, (2, 20, 5, 5, 3), dtype=torch.uint8)
+    turned = turn(images, turns[:2])
+    for place in np.ndindex(2, 20):
+        assert np.array_equal(turned[place], np.rot90(images[place].numpy(), turns[place]))
 
 
 def test_autocast_leaves_augmentation_alone():

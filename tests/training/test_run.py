@@ -293,3 +293,12 @@ def test_the_head_stays_on_the_manifold_for_ten_thousand_steps():
         optimizer.step()
     assert manifold_distance(weight.detach()) < 1e-5
     assert (weight - start).norm() > 1
+
+
+def test_turned_classes_reach_a_frozen_backbone(tmp_path):
+    frozen = ("pretrain.epochs=0", "train.backbone=none", "model.dropout=0", "train.augment.rotate=0")
+    for turned in (False, True):
+        tiny_run(tmp_path / str(turned), *frozen, f"train.turn_classes={turned}")
+    upright, turned = (metrics(tmp_path / name) for name in ("False", "True"))
+    assert upright[0] == turned[0] and upright[0]["phase"] == "val"
+    assert upright[1]["loss"] != turned[1]["loss"]
