@@ -6,7 +6,13 @@ data:
   mean: [0.471, 0.450, 0.404]
   std: [0.275, 0.267, 0.282]
 model: {backbone: wrn-10-4}
-method: {steps: 20, stages: [5, 10, 20], stage_weights: [0.1, 0.2, 0.7]}
+method:
+  steps: 20
+  step_size: 0.03
+  learn_step_size: true
+  stages: [5, 10, 20]
+  stage_weights: [0.1, 0.2, 0.7]
+  feature_power: 1
 pretrain:
   epochs: 24
   scale: 0.83  # 40 pixels
@@ -15,12 +21,11 @@ pretrain:
   warmup: 1
   augment: {area: 0.4, flip: true, colour: 0.25}
 train:
-  steps: 400
+  steps: 200
   tasks_per_step: 4
   queries: 5
-  backbone: all
-  lr: 1.0e-4
-  method_lr: 1.0e-2
-  augment: {area: 0.7, flip: true}
+  turn_classes: true
+  backbone: none
+  method_lr: 3.0e-2
   log_every: 50
-eval: {episodes: 2000, val_every: 200, val_episodes: 1000}
+eval: {episodes: 2000, val_every: 50, val_episodes: 1000}

@@ -38,6 +38,7 @@ ADDED = {
     "pretrain.muon_lr": None,
     "pretrain.classifier": "linear",
     "train.turn_classes": False,
+    "method.feature_power": None,
 }
 
 

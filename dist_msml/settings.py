@@ -80,6 +80,7 @@ class MethodSettings(Section):
     second_order: bool = True
     head_start: Literal["class_means", "learned"] = "class_means"
     feature_length: Rate | None = 10.0
+    feature_power: Rate | None = None
     feature_limit: Rate | None = None
     whiten: bool = False
     metric: Literal["cosine", "euclidean"] = "cosine"

@@ -60,7 +60,8 @@ def _check_effective(original: Settings, changed: dict[str, tuple[Any, Any]]) ->
     if "seed" in changed:
         raise UserError("seed: only training uses this; eval.seed chooses other episodes")
     # These are only where a learned value started.
-    starts = ["method.feature_length"] if None not in changed.get("method.feature_length", [None]) else []
+    optional = ("method.feature_length", "method.feature_power")
+    starts = [key for key in optional if None not in changed.get(key, [None])]
     starts += ["method.step_size", "method.step_schedule"] if original.method.learn_step_size else []
     if idle := [key for key in changed if key.startswith((*TRAINING_ONLY, *starts))]:
         raise UserError(f"{', '.join(idle)}: only training uses this, and the run has finished")

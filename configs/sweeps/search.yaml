@@ -7,8 +7,7 @@ metric: {name: final/val_accuracy, goal: maximize}
 parameters:
   method.step_size: {distribution: log_uniform_values, min: 0.01, max: 0.3}
   method.step_schedule: {values: [constant, exponential, cosine]}
-  train.lr: {distribution: log_uniform_values, min: 1.0e-5, max: 1.0e-3}
-  train.method_lr: {distribution: log_uniform_values, min: 1.0e-4, max: 3.0e-2}
+  train.method_lr: {distribution: log_uniform_values, min: 1.0e-3, max: 1.0e-1}
   method.steps: {value: 100}
   method.stages: {values: [[5, 20, 100], [10, 30, 100], [21, 51, 100], [50, 75, 100]]}
   method.stage_weights: {values: [[0.1, 0.2, 0.7], [0.33, 0.33, 0.34], [0.5, 0.3, 0.2]]}

@@ -24,6 +24,7 @@ class Dataset:
         self.name = manifest.name
         self.synthetic = manifest.synthetic
         self.data_hash = manifest.data_hash
+        self.rotated = manifest.rotations > 1
         self.splits = [split for split in SPLITS if split in manifest.splits]
         self._store = store
         self._manifest = manifest
@@ -31,7 +32,7 @@ class Dataset:
     def classes(self, split: str) -> list[ImageClass]:
         """The classes of `split`, in the order of their rows. Each rotation is a class of its own."""
         stored = self._split(split).classes
-        if self._manifest.rotations == 1:
+        if not self.rotated:
             return list(stored)
         return [_rotated(c, degrees) for c in stored for degrees in (0, 90, 180, 270)]
 

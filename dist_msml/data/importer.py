@@ -172,7 +172,7 @@ def _summary(manifest: Manifest, out: Path) -> list[str]:
     if ways < splits.USUAL_WAYS:
         lines.append(
             f"The smallest split has too few classes for {splits.USUAL_WAYS}-way episodes: "
-            + (f"train with episode.ways={ways}." if ways > 1 else "an episode needs at least 2.")
+            + (f"set episode.ways={ways}." if ways > 1 else "an episode needs at least 2.")
         )
     if absent := [split for split in SPLITS if split not in manifest.splits]:
         lines.append(

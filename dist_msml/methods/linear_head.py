@@ -19,8 +19,10 @@ class LinearHeadMethod(Method):
         method = self.settings
         self.stages = method.weighted_stages()
         self.prior_weight = nn.Parameter(torch.ones(())) if method.prior_weight == "learned" else None
-        length = method.feature_length
-        self.log_length = nn.Parameter(torch.tensor(math.log(length))) if length else None
+        self.log_length, self.log_power = (
+            nn.Parameter(torch.tensor(math.log(start))) if start else None
+            for start in (method.feature_length, method.feature_power)
+        )
         if method.head_start == "learned":
             ways = self.fixed_ways = settings.episode.ways
             if ways > backbone.features:
@@ -38,6 +40,8 @@ class LinearHeadMethod(Method):
         return [], [self.weight, self.bias]
 
     def _scale(self, features: Tensor) -> Tensor:
+        if self.log_power is not None:
+            features = signed_power(features, self.log_power.exp())
         if self.log_length is not None:
             return F.normalize(features, dim=-1) * self.log_length.exp()
         if limit := self.settings.feature_limit:
@@ -49,3 +53,10 @@ class LinearHeadMethod(Method):
         if ways == self.fixed_ways:
             return self.weight, self.bias
         return polar(class_means(support, labels, ways)), support.new_zeros(ways)
+
+
+def signed_power(features: Tensor, power: Tensor) -> Tensor:
+    """Raises each feature's size to this power. Near zero it is linear, so that its gradient is finite."""
+    size = features.abs()
+    floor = (0.01 * size.mean(-1, keepdim=True)).clamp_min(1e-12)
+    return features * (size + floor) ** (power - 1)

@@ -60,6 +60,8 @@ class MSML(LinearHeadMethod, FeatureMethod):
             "adapted_manifold_distance": manifold_distance(logits[:, :d] - logits[:, d:]),
             "feature_length": float(support.norm(dim=-1).mean()),
         }
+        if self.log_power is not None:
+            figures["feature_power"] = float(self.log_power.exp())
         return figures if self.prior_weight is None else figures | {"prior_weight": float(self.prior_weight)}
 
     def _scale(self, features: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Backbone(nn.Module):
                 layer.seed = seed
         self.has_statistics = any(isinstance(layer, TaskNorm) for layer in self.net.modules())
         self.has_dropout = any(isinstance(layer, TaskDropout) and layer.rate for layer in self.net.modules())
-        self.features = self.count_features(size, "data.size")
+        self.features = self.count_features(size, "check data.size and data.channels")
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -151,15 +151,14 @@ class Backbone(nn.Module):
         like = next(self.parameters(), torch.empty(0))
         return self(like.new_zeros(1, *image_shape))
 
-    def count_features(self, size: int, setting: str) -> int:
-        """How many it gives for images of this size, which comes from `setting`."""
+    def count_features(self, size: int, cure: str) -> int:
+        """How many it gives for images of this size. `cure` is the advice if it cannot take them."""
         image_shape = (self.image_shape[0], size, size)
         try:
             shape = self._probe(image_shape).shape
         except (RuntimeError, AssertionError) as error:
             raise UserError(
-                f"the backbone cannot take images of shape {image_shape}; "
-                f"check {setting} and data.channels ({error})"
+                f"the backbone cannot take images of shape {image_shape}; {cure} ({error})"
             ) from None
         if len(shape) != 2:
             raise UserError(f"a backbone returns [images, features]; this one returns {list(shape)}")

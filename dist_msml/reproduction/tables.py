@@ -34,7 +34,37 @@ ABLATIONS = {
     "no-stiefel": (("method.geometry=euclidean",), {1: 61.12, 5: 76.19}),
     "neither": (("method.multi_stage=false", "method.geometry=euclidean"), {1: 60.80, 5: 76.23}),
 }
-OUR_CHOICES = {"learned-start": ("method.head_start=learned",), "first-order": ("method.second_order=false",)}
+OUR_CHOICES = {
+    "learned-start": ("method.head_start=learned",),
+    "first-order": ("method.second_order=false",),
+    "upright": ("train.turn_classes=false",),
+    "square-root": ("method.feature_power=0.5", *UNTRAINED),
+    "backbone-too": ("train.backbone=all",),
+}
+# A head that has to move far, as the paper's does, in the paper's number of steps.
+PAPER_HEAD = (
+    "method.head_start=learned",
+    "method.steps=100",
+    "method.stages=[21, 51, 100]",
+    "method.step_size=0.1",
+    "method.learn_step_size=false",
+)
+# A backbone that pretrains in five minutes, at 32 pixels, and is scored on validation classes.
+TRIAL = (
+    "model.backbone=wrn-10-2",
+    "data.size=40",
+    "data.resize=46",
+    "pretrain.scale=0.8",
+    "pretrain.epochs=6",
+    "eval.split=val",
+)
+PRETRAINING_CHANGES = {
+    "recipe": (),
+    "sgd": ("pretrain.muon_lr=None",),
+    "linear-classifier": ("pretrain.classifier=linear",),
+    "step-schedule": ("pretrain.schedule=step", "pretrain.decay_every=2"),
+    "more-augmentation": ("pretrain.augment.area=0.2", "pretrain.augment.colour=0.4"),
+}
 OMNIGLOT_TASKS = ("5way_1shot", "5way_5shot", "20way_1shot", "20way_5shot")
 # With the published accuracy on each of those.
 PRIORS = {
@@ -54,15 +84,30 @@ def _msml_paper() -> Iterator[Row]:
 
 
 def _mini(recipe: str) -> Iterator[Row]:
+    ablations = {name: overrides for name, (overrides, _) in ABLATIONS.items() if overrides}
     for shots in (1, 5):
-        task, cosine, untrained = f"episode.shots={shots}", f"cosine-{shots}shot", f"pretrained-{shots}shot"
+        task, cosine, full = f"episode.shots={shots}", f"cosine-{shots}shot", f"msml-{shots}shot"
+        untrained = f"pretrained-{shots}shot"
         source = None if untrained == PRETRAINED else PRETRAINED
         yield Row(untrained, recipe, (task, *UNTRAINED), against=cosine, backbone=source)
         yield Row(cosine, recipe, (task, *COSINE), backbone=PRETRAINED)
-        yield Row(f"msml-{shots}shot", recipe, (task,), against=cosine, backbone=PRETRAINED)
-    changes = {name: overrides for name, (overrides, _) in ABLATIONS.items() if overrides} | OUR_CHOICES
-    for name, overrides in changes.items():
-        yield Row(f"{name}-1shot", recipe, overrides, against="msml-1shot", backbone=PRETRAINED)
+        yield Row(full, recipe, (task,), against=cosine, backbone=PRETRAINED)
+        for name, overrides in (ablations | OUR_CHOICES).items():
+            yield Row(f"{name}-{shots}shot", recipe, (task, *overrides), against=full, backbone=PRETRAINED)
+    yield Row("paper-head-1shot", recipe, PAPER_HEAD, against="msml-1shot", backbone=PRETRAINED)
+    for name, overrides in ablations.items():
+        yield Row(
+            f"paper-head-{name}-1shot",
+            recipe,
+            (*PAPER_HEAD, *overrides),
+            against="paper-head-1shot",
+            backbone=PRETRAINED,
+        )
+
+
+def _pretraining() -> Iterator[Row]:
+    for name, change in PRETRAINING_CHANGES.items():
+        yield Row(name, "msml_mini_cpu", (*TRIAL, *COSINE, *change), against="recipe" if change else None)
 
 
 def _omniglot() -> Iterator[Row]:
@@ -85,7 +130,8 @@ def _prior_weight() -> Iterator[Row]:
 
 TABLES = {
     "mini-cpu": Table("msml_mini_cpu beside cosine, and its ablations", tuple(_mini("msml_mini_cpu"))),
-    "mini": Table("the same for msml_mini, which needs a GPU", tuple(_mini("msml_mini"))),
+    "pretraining": Table("what each choice in its pretraining gives, at a small size", tuple(_pretraining())),
+    "mini": Table("mini-cpu's rows for msml_mini, which needs a GPU", tuple(_mini("msml_mini"))),
     "msml-paper": Table("the MSML paper's results and ablations; needs a GPU", tuple(_msml_paper())),
     "omniglot": Table("the weighted-prior paper's twelve results", tuple(_omniglot())),
     "prior-weight": Table("that paper's curve over the prior weight", tuple(_prior_weight())),

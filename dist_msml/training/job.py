@@ -18,7 +18,7 @@ from dist_msml.training.tracker import Tracker
 from dist_msml.training.world import World
 
 ADVICE = {
-    "pretrain": "a lower pretrain.lr, some pretrain.warmup, or precision=fp32",
+    "pretrain": "a lower pretrain.lr or pretrain.muon_lr, some pretrain.warmup, or precision=fp32",
     "train": "a lower method.step_size or train.lr, method.feature_length=10, method.retract=true, "
     "or precision=fp32",
 }

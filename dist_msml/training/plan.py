@@ -175,6 +175,11 @@ def _reused_backbone(plan: Plan, source: RunFolder) -> tuple[dict[str, Tensor], 
 def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     training = settings.data.train_on.split("+")
     if settings.train.steps:
+        if settings.train.turn_classes and dataset.rotated:
+            raise UserError(
+                f"the rotations of {dataset.name} are classes already, so turning could make two classes "
+                "of a task the same: set train.turn_classes=false"
+            )
         check_episodes(dataset, training, settings.train_episode)
         if "val" in dataset.splits and "val" not in training:
             check_episodes(dataset, ["val"], settings.episode)

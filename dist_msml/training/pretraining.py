@@ -114,7 +114,7 @@ def pretraining_features(backbone: Backbone, settings: Settings) -> int:
     """A backbone that flattens its last map gives fewer for smaller images."""
     if settings.pretrain_size == settings.data.size:
         return backbone.features
-    return backbone.count_features(settings.pretrain_size, "pretrain.scale")
+    return backbone.count_features(settings.pretrain_size, "set pretrain.scale=1")
 
 
 @torch.no_grad()

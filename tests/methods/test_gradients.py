@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from dist_msml.methods.linear_head import signed_power
 from tests.methods.cases import NORMS, WAYS, batched, make, meta_gradients, meta_loss, sample
 
 
@@ -60,6 +61,20 @@ def test_head_loop_learns_step_sizes_and_prior_weight(name):
     method = make(name, learn_step_size=True, prior_weight="learned")
     assert check_finite_differences(method, *sample()) >= {"log_step_sizes", "prior_weight"}
     assert method.log_step_sizes.grad.abs().min() > 0
+
+
+@pytest.mark.parametrize("name", ["msml", "metasgd"])
+def test_the_features_power_is_learned(name):
+    assert "log_power" in check_finite_differences(make(name, feature_power=0.6), *sample())
+
+
+def test_the_power_keeps_signs_and_has_a_finite_gradient_at_zero():
+    features = torch.tensor([[-4.0, 0.0, 9.0], [0.0, 0.0, 0.0]], requires_grad=True)
+    power = torch.tensor(0.5, requires_grad=True)
+    result = signed_power(features, power)
+    assert_close(result, torch.tensor([[-2.0, 0.0, 3.0], [0.0, 0.0, 0.0]]), rtol=0.01, atol=0)
+    assert all(part.isfinite().all() for part in torch.autograd.grad(result.sum(), [features, power]))
+    assert torch.equal(signed_power(features, torch.tensor(1.0)), features)
 
 
 def test_protonet_matches_finite_differences():

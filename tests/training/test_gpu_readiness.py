@@ -46,7 +46,7 @@ def operations(recipe, phase, *overrides):
 )
 def test_a_step_never_waits_and_its_launches_do_not_grow_with_tasks(recipe):
     loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None", "train.ways=None")
-    loop += ("train.turn_classes=true",)
+    loop += ("train.turn_classes=true", "method.feature_power=0.8")
     few, many = (
         operations(
             recipe, "meta_training", *loop, f"train.tasks_per_step={tasks}", f"train.tasks_per_part={tasks}"

@@ -83,6 +83,6 @@ def test_a_backbone_pretrained_on_smaller_images_is_tested_at_full_size(tmp_path
 
 
 def test_a_scale_that_the_backbone_cannot_take_is_refused_before_anything_is_written(tmp_path):
-    with pytest.raises(UserError, match=r"shape \(1, 8, 8\); check pretrain.scale"):
+    with pytest.raises(UserError, match=r"shape \(1, 8, 8\); set pretrain.scale=1"):
         tiny_run(tmp_path / "run", "pretrain.scale=0.5")
     assert not (tmp_path / "run").exists()

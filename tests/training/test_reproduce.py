@@ -11,7 +11,7 @@ from dist_msml.reproduction.runs import plan_runs
 from dist_msml.reproduction.tables import TABLES
 from tests.support import TINY
 
-SMALL = [*TINY, "data.path=synthetic", "data.resize=16", "model.backbone=conv4"]
+SMALL = [*TINY, "data.path=synthetic", "data.resize=16", "model.backbone=conv4", "pretrain.scale=1"]
 
 
 def cells(text):

@@ -302,3 +302,18 @@ def test_turned_classes_reach_a_frozen_backbone(tmp_path):
     upright, turned = (metrics(tmp_path / name) for name in ("False", "True"))
     assert upright[0] == turned[0] and upright[0]["phase"] == "val"
     assert upright[1]["loss"] != turned[1]["loss"]
+
+
+def test_classes_that_are_rotations_are_not_turned(tmp_path):
+    write_arrays(tmp_path / "data", pictures(5, 5, 5, count=5), rotations=4)
+    with pytest.raises(UserError, match="are classes already"):
+        tiny_run(tmp_path / "run", f"data.path={tmp_path / 'data'}", "train.turn_classes=true")
+
+
+def test_a_learned_power_is_kept_and_its_start_cannot_be_changed_afterwards(tmp_path):
+    trained = tiny_run(tmp_path, "pretrain.epochs=0", "method.feature_power=0.5")
+    assert metrics(tmp_path, "train")[-1]["feature_power"] != pytest.approx(0.5, abs=1e-4)
+    assert evaluate(tmp_path)["loss"] == trained["loss"]
+    assert evaluate(tmp_path, "method.feature_power=None")["loss"] != trained["loss"]
+    with pytest.raises(UserError, match="only training uses this"):
+        evaluate(tmp_path, "method.feature_power=0.7")
