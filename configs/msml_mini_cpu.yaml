@@ -5,7 +5,7 @@ data:
   resize: 54
   mean: [0.471, 0.450, 0.404]
   std: [0.275, 0.267, 0.282]
-model: {backbone: wrn-10-4}
+model: {backbone: wrn-10-4, mirror: true}
 method:
   steps: 20
   step_size: 0.03
@@ -21,7 +21,7 @@ pretrain:
   warmup: 1
   augment: {area: 0.4, flip: true, colour: 0.25}
 train:
-  steps: 200
+  steps: 100
   tasks_per_step: 4
   queries: 5
   turn_classes: true

@@ -37,6 +37,7 @@ ADDED = {
     "pretrain.scale": 1.0,
     "pretrain.muon_lr": None,
     "pretrain.classifier": "linear",
+    "model.mirror": False,
     "train.turn_classes": False,
     "method.feature_power": None,
 }

@@ -56,7 +56,14 @@ class ModelSettings(Section):
     weights: str | None = None
     norm: Norm = "frozen"
     dropout: Fraction = 0.0
+    mirror: bool = False
     options: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.mirror and self.norm != "frozen":
+            raise ValueError(f"model.norm={self.norm} needs model.mirror=false")
+        return self
 
 
 class EpisodeSettings(Section):

@@ -59,6 +59,6 @@ class Episodes:
         return np.concatenate([support, rows[..., shots:].reshape(-1, ways * queries)], axis=1)
 
     def turns(self, indices: Sequence[int]) -> np.ndarray:
-        """[len(indices), s + q] quarter turns, from 0 to 3, the same for all of a class in an episode."""
-        by_class = (4 * uniforms(self.seed, Stream.TURNS, indices, self.shape.ways)).astype(np.int64)
+        """[len(indices), s + q] quarter turns, from 1 to 3, the same for all of a class in an episode."""
+        by_class = 1 + (3 * uniforms(self.seed, Stream.TURNS, indices, self.shape.ways)).astype(np.int64)
         return by_class[:, np.concatenate([self.support_labels, self.query_labels])]

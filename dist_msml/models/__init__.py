@@ -53,7 +53,7 @@ def build_backbone(settings: Settings, pretrained: bool = True) -> Backbone:
         net = _build_network(settings)
         if bare:
             bare.load_into(net, model.backbone)
-    backbone = Backbone(net, model.norm, settings.data.channels, size, origin)
+    backbone = Backbone(net, model.norm, settings.data.channels, size, origin, model.mirror)
     if weights and weights.from_run:
         weights.load_into(backbone, model.backbone)
         backbone.seen_classes = weights.classes

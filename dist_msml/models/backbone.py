@@ -1,5 +1,6 @@
 """Wraps any network from images to features, so that tasks keep their statistics and dropout apart."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -38,9 +39,17 @@ class Backbone(nn.Module):
     """
 
     def __init__(
-        self, net: nn.Module, norm: Norm, channels: int, size: int, outside_data: str | None = None
+        self,
+        net: nn.Module,
+        norm: Norm,
+        channels: int,
+        size: int,
+        outside_data: str | None = None,
+        mirror: bool = False,
     ) -> None:
         super().__init__()
+        #: Whether, under stored statistics, an image's features are averaged with its mirror image's.
+        self.mirror = mirror
         #: Where the weights come from, if they were trained elsewhere.
         self.outside_data = outside_data
         #: The hashes of the classes that the weights were trained on, if they come from another run.
@@ -73,6 +82,14 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor, how: Pass = FROZEN) -> Tensor:
+        if not (self.mirror and how.statistics == "running"):
+            return self._run(images, how)
+        last = images.movedim(1, -1)
+        pairs = torch.stack([last, last.flip(2)], 1).flatten(0, 1).movedim(-1, 1)  # still task after task
+        keys = None if how.keys is None else how.keys.repeat_interleave(2)
+        return self._run(pairs, replace(how, keys=keys)).unflatten(0, (-1, 2)).mean(1)
+
+    def _run(self, images: Tensor, how: Pass) -> Tensor:
         self.scope.current, self.scope.images = how, len(images)
         try:
             features: Tensor = self.net(images)

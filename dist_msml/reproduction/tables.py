@@ -39,7 +39,6 @@ OUR_CHOICES = {
     "first-order": ("method.second_order=false",),
     "upright": ("train.turn_classes=false",),
     "square-root": ("method.feature_power=0.5", *UNTRAINED),
-    "backbone-too": ("train.backbone=all",),
 }
 # A head that has to move far, as the paper's does, in the paper's number of steps.
 PAPER_HEAD = (
@@ -56,6 +55,7 @@ TRIAL = (
     "data.resize=46",
     "pretrain.scale=0.8",
     "pretrain.epochs=6",
+    "model.mirror=false",
     "eval.split=val",
 )
 PRETRAINING_CHANGES = {

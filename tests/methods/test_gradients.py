@@ -77,6 +77,12 @@ def test_the_power_keeps_signs_and_has_a_finite_gradient_at_zero():
     assert torch.equal(signed_power(features, torch.tensor(1.0)), features)
 
 
+@pytest.mark.parametrize("backbone", ["conv4", "foreign"])
+def test_mirror_images_stay_with_their_tasks_weights(backbone):
+    method, (tasks, _) = make("metasgd", "frozen", backbone, {"model.mirror": True}), sample()
+    assert_close(batched(method, tasks), method(tasks, list(method.stages)))
+
+
 def test_protonet_matches_finite_differences():
     assert "log_sharpness" in check_finite_differences(make("protonet"), *sample())
 

@@ -143,3 +143,19 @@ def test_a_wrn_of_any_depth_and_width_has_its_layers():
     net = WideResNet(16, 3, 1, 0.0)
     assert [block.second.weight.shape[0] for block in net.blocks] == [48, 48, 96, 96, 192, 192]
     assert Backbone(net, "frozen", 1, 19).features == 192
+
+
+def test_mirrored_features_are_the_mean_of_both_views_except_in_pretraining():
+    net, images = WideResNet(10, 1, 3, 0.5), torch.randn(4, 3, 16, 16)
+    backbone, how = Backbone(net, "frozen", 3, 16, mirror=True), Pass(keys=torch.arange(4))
+    mirrored, in_batch = backbone(images, how), backbone(images, Pass("batch", momentum=0.0))
+    backbone.mirror = False
+    views = backbone(images, how), backbone(images.flip(-1), how)
+    assert not torch.allclose(*views, atol=1e-3)
+    torch.testing.assert_close(mirrored, (views[0] + views[1]) / 2)
+    assert torch.equal(in_batch, backbone(images, Pass("batch", momentum=0.0)))
+
+
+def test_mirroring_needs_frozen_statistics():
+    with pytest.raises(UserError, match=r"model.norm=support needs model.mirror=false"):
+        tiny_settings("model.mirror=true", "model.norm=support")

@@ -119,7 +119,7 @@ def test_a_class_is_turned_as_one_whatever_the_batch():
     episodes = Episodes(np.full(9, 7), EpisodeSettings(ways=4, shots=2, queries=3), 0, Stream.TRAIN)
     turns, labels = episodes.turns(range(50)), np.r_[episodes.support_labels, episodes.query_labels]
     assert np.array_equal(turns, turns[:, :8:2][:, labels])
-    assert set(turns.ravel()) == {0, 1, 2, 3} and (turns[:, 0] != turns[:, 2]).any()
+    assert set(turns.ravel()) == {1, 2, 3} and (turns[:, 0] != turns[:, 2]).any()
     assert np.array_equal(episodes.turns([7]), turns[7:8])
     images = torch.randint(256, (2, 20, 5, 5, 3), dtype=torch.uint8)
     turned = turn(images, turns[:2])

@@ -42,7 +42,7 @@ def operations(recipe, phase, *overrides):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["msml_paper_1shot", "msml_omniglot", "metasgd_paper", "protonet_omniglot"]
+    "recipe", ["msml_paper_1shot", "msml_mini", "msml_omniglot", "metasgd_paper", "protonet_omniglot"]
 )
 def test_a_step_never_waits_and_its_launches_do_not_grow_with_tasks(recipe):
     loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None", "train.ways=None")

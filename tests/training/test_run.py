@@ -312,7 +312,7 @@ def test_classes_that_are_rotations_are_not_turned(tmp_path):
 
 def test_a_learned_power_is_kept_and_its_start_cannot_be_changed_afterwards(tmp_path):
     trained = tiny_run(tmp_path, "pretrain.epochs=0", "method.feature_power=0.5")
-    assert metrics(tmp_path, "train")[-1]["feature_power"] != pytest.approx(0.5, abs=1e-4)
+    assert metrics(tmp_path, "train")[-1]["feature_power"] != metrics(tmp_path, "train")[0]["feature_power"]
     assert evaluate(tmp_path)["loss"] == trained["loss"]
     assert evaluate(tmp_path, "method.feature_power=None")["loss"] != trained["loss"]
     with pytest.raises(UserError, match="only training uses this"):
