@@ -91,24 +91,17 @@ def python_api(run: Path, support: Path, images: list[Path], device: torch.devic
 
 
 def scale(device: torch.device) -> Iterator[Row]:
-    """Under a budget of 0.5 GB, with a tiny network, so that the data path is what is measured."""
-    tiny = ["data.size=16", "data.resize=84", "model.backbone=conv4", "model.options.width=8"]
-    tiny += [
-        "pretrain.epochs=1",
-        "pretrain.batch=512",
-        "pretrain.warmup=0",
-        "pretrain.scale=1",
-        "train.steps=100",
-    ]
+    """The data path, on sets far larger than the memory budget."""
+    recipe = Path(__file__).with_name("scale.yaml")
     for classes in (100, 1000):
         with scratch() as folder:
             case, data, run = f"{600 * classes:,} images", folder / "data", folder / "run"
             yield timed(
                 "prepare", case, "prepare", write_photos(folder / "photos", classes, 600), "--out", data
             )
-            settings = (f"data.path={data}", "data.memory_gb=0.5", f"device={device.type}", f"run.dir={run}")
+            settings = (f"data.path={data}", f"device={device.type}", f"run.dir={run}")
             work = "decode, pretrain an epoch, 100 steps, test"
-            yield timed(work, case, "train", "--config=msml_mini_cpu", *tiny, *settings)
+            yield timed(work, case, "train", f"--config={recipe}", *settings)
             yield timed("evaluate 10,000 episodes", case, "evaluate", run, "eval.episodes=10000")
 
 
