@@ -36,7 +36,7 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
     folder.require_finished()
     original, settings = folder.settings(), folder.settings(overrides)
     changed = differences(original, settings)
-    _check_effective(original, changed)
+    _check_effective(original, settings, changed)
     weights, facts = load_tensors(folder.model)
     # A learned head has the ways that it was trained with.
     method = build_method(settings.model_copy(update={"episode": original.episode}), pretrained=False)
@@ -56,13 +56,14 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
     return TrainedRun(settings, method, Provenance(**facts), read_json(folder.results)["data_hash"])
 
 
-def _check_effective(original: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
+def _check_effective(original: Settings, settings: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
     if "seed" in changed:
         raise UserError("seed: only training uses this; eval.seed chooses other episodes")
     # These are only where a learned value started.
     optional = ("method.feature_length", "method.feature_power")
     starts = [key for key in optional if None not in changed.get(key, [None])]
-    starts += ["method.step_size", "method.step_schedule"] if original.method.learn_step_size else []
+    if original.method.learn_step_size and settings.method.learn_step_size:
+        starts += ["method.step_size", "method.step_schedule"]
     if idle := [key for key in changed if key.startswith((*TRAINING_ONLY, *starts))]:
         raise UserError(f"{', '.join(idle)}: only training uses this, and the run has finished")
 

@@ -45,6 +45,7 @@ PAPER_HEAD = (
     "method.head_start=learned",
     "method.steps=100",
     "method.stages=[21, 51, 100]",
+    "method.stage_weights=[0.1, 0.2, 0.7]",
     "method.step_size=0.1",
     "method.learn_step_size=false",
 )

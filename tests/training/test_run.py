@@ -317,3 +317,8 @@ def test_a_learned_power_is_kept_and_its_start_cannot_be_changed_afterwards(tmp_
     assert evaluate(tmp_path, "method.feature_power=None")["loss"] != trained["loss"]
     with pytest.raises(UserError, match="only training uses this"):
         evaluate(tmp_path, "method.feature_power=0.7")
+
+
+def test_learned_step_sizes_can_be_replaced_by_a_set_one(finished):
+    run = load_trained(finished, ["method.learn_step_size=false", "method.step_size=0.01"])
+    torch.testing.assert_close(run.method.log_step_sizes.exp(), torch.full((4,), 0.01))
