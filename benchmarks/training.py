@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from benchmarks.baselines import Plain, Published, plain_wrn
 from benchmarks.harness import Row, Work, compare, run_suites
 from benchmarks.workloads import Workload, stand_in_data
-from dist_msml.data.augment import DRAWS, Transform, turn
-from dist_msml.data.episodes import Stream, uniforms
+from dist_msml.data.augment import Transform
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.evaluation.scoring import Scorer
 from dist_msml.methods.msml import MSML
@@ -169,14 +168,10 @@ def data_rivals(load: Workload) -> dict[str, Work]:
     phase = load.meta_training()
     tasks = range(phase.tasks)
     stream = load.pool.stream(map(phase.episodes.rows, itertools.repeat(tasks)))
-
-    def augmented() -> Tensor:
-        images = next(stream)
-        if load.settings.train.turn_classes:
-            images = turn(images, phase.episodes.turns(tasks))
-        return phase.transform(images, uniforms(0, Stream.TRAIN_NOISE, tasks, phase.episodes.images, DRAWS))
-
-    return {"whole step": load.stepper(phase), "drawing, reading and augmenting alone": augmented}
+    return {
+        "whole step": load.stepper(phase),
+        "drawing, reading and augmenting alone": lambda: phase.augmented(next(stream), tasks),
+    }
 
 
 def data(device: torch.device) -> Iterator[Row]:

@@ -101,15 +101,16 @@ class MetaTraining(Phase):
             self.method.backbone, self.pool, wanted, self.settings, self.world, self.check_stop
         )
 
-    def _from_images(self, images: Tensor, tasks: range) -> Tensor:
+    def augmented(self, images: Tensor, tasks: range) -> Tasks:
+        """What the method is given for these tasks, from their pool rows."""
         draws = uniforms(self.settings.seed, Stream.TRAIN_NOISE, tasks, self.episodes.images, DRAWS)
         if self.settings.train.turn_classes:
             images = turn(images, self.episodes.turns(tasks))
         labels = self.support_labels.expand(len(tasks), -1)
-        batch = Tasks(
-            self.transform(images, draws), labels, self.ways, dropout_keys(draws, self.world.device)
-        )
-        return self._figures(self.method(batch, list(self.method.stages)))
+        return Tasks(self.transform(images, draws), labels, self.ways, dropout_keys(draws, self.world.device))
+
+    def _from_images(self, images: Tensor, tasks: range) -> Tensor:
+        return self._figures(self.method(self.augmented(images, tasks), list(self.method.stages)))
 
     def _from_features(self, bank: FeatureBank, rows: np.ndarray) -> Tensor:
         assert isinstance(self.method, FeatureMethod)
