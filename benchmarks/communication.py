@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.workloads import Workload
-from dist_msml.training.world import World
+from dist_msml.core.world import World
 
 #: For so many GPUs: the seconds that a collective takes at least, and the ring's bytes a second.
 LINKS = {8: (30e-6, 300e9), 64: (100e-6, 40e9)}

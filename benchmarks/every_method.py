@@ -8,7 +8,7 @@ import sys
 import tempfile
 import traceback
 
-from dist_msml.config import load_settings
+from dist_msml.settings.recipes import load_settings
 from dist_msml.training.run import train
 
 RECIPES = (

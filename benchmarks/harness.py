@@ -23,7 +23,7 @@ from pathlib import Path
 
 import torch
 
-from dist_msml.process import keep_freed_memory
+from dist_msml.core.process import keep_freed_memory
 
 Work = Callable[[], object]
 

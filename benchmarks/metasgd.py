@@ -19,14 +19,14 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Row, Work, compare, report
 from benchmarks.metasgd_rivals import Rival, WrittenOutNorm, as_rival
-from dist_msml.config import load_settings
+from dist_msml.core.process import keep_freed_memory
+from dist_msml.core.world import single_process
 from dist_msml.data.tasks import Tasks
-from dist_msml.memory import tasks_at_once
+from dist_msml.evaluation.memory import tasks_at_once
 from dist_msml.methods import build_method
 from dist_msml.methods.metasgd import MetaSGD
-from dist_msml.process import keep_freed_memory
 from dist_msml.settings import EpisodeSettings, Settings
-from dist_msml.training.world import single_process
+from dist_msml.settings.recipes import load_settings
 
 Forward = Callable[[Tasks], Tensor]
 LIBRARIES = ("learn2learn", "higher")

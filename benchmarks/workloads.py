@@ -6,20 +6,20 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from dist_msml.config import load_settings, replace
+from dist_msml.core.files import cache_dir
+from dist_msml.core.world import World, single_process
 from dist_msml.data.dataset import Dataset, open_dataset
 from dist_msml.data.pool import Pool
 from dist_msml.data.writer import write_arrays
-from dist_msml.files import cache_dir
-from dist_msml.memory import training_budget
+from dist_msml.evaluation.memory import training_budget
 from dist_msml.methods import build_method
 from dist_msml.models import preprocessing
+from dist_msml.settings.recipes import load_settings, replace
 from dist_msml.training.compiling import compile_backbone
-from dist_msml.training.engine import DataParallel
+from dist_msml.training.engines.base import DataParallel
 from dist_msml.training.loop import Phase
 from dist_msml.training.meta_training import MetaTraining
 from dist_msml.training.pretraining import Pretraining
-from dist_msml.training.world import World, single_process
 
 
 def stand_in_data(classes: int = 20, images: int = 25) -> Dataset:

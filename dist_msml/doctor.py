@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from dist_msml.errors import reported_errors
+from dist_msml.core.errors import reported_errors
 from dist_msml.settings import Settings
 
 if TYPE_CHECKING:
     import torch
 
-    from dist_msml.training.world import World
+    from dist_msml.core.world import World
 
 PACKAGES = ("dist-msml", "torch", "triton", "deepspeed", "wandb", "webdataset", "timm", "numpy")
 #: A line of the report, and whether it is free of faults.
@@ -44,7 +44,7 @@ def check_collectives(world: "World") -> Finding:
     import torch
     import torch.distributed as dist
 
-    from dist_msml.training.world import join_alone
+    from dist_msml.core.world import join_alone
 
     try:
         join_alone(world.device)
@@ -84,7 +84,7 @@ def findings(settings: Settings, world: "World") -> Iterator[Finding]:
     import torch
     import torch.distributed as dist
 
-    from dist_msml.training.world import single_process
+    from dist_msml.core.world import single_process
 
     yield from ((line, True) for line in versions())
     yield check_collectives(world)
@@ -104,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
     settings = Settings(device=parser.parse_args(argv).device)
-    from dist_msml.training.world import join_world
+    from dist_msml.core.world import join_world
 
     faults = 0
     with reported_errors(), join_world(settings) as world:

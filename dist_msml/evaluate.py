@@ -3,9 +3,9 @@
 import argparse
 import json
 
-from dist_msml.errors import reported_errors
-from dist_msml.process import tune_process
-from dist_msml.run_folder import RunFolder
+from dist_msml.core.errors import reported_errors
+from dist_msml.core.process import tune_process
+from dist_msml.runs.folder import RunFolder
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -23,8 +23,8 @@ def main(argv: list[str] | None = None) -> None:
     tune_process()
     with reported_errors():
         settings = RunFolder(arguments.run).settings(overrides)
-        from dist_msml.trained import load_trained, score_again
-        from dist_msml.training.world import join_world
+        from dist_msml.core.world import join_world
+        from dist_msml.runs.trained import load_trained, score_again
 
         with join_world(settings) as world:
             results = score_again(load_trained(arguments.run, overrides), world)

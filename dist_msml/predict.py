@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dist_msml.errors import UserError, reported_errors, say
-from dist_msml.process import tune_process
+from dist_msml.core.errors import UserError, reported_errors, say
+from dist_msml.core.process import tune_process
 
 if TYPE_CHECKING:
-    from dist_msml.classifier import Classifier
+    from dist_msml.inference.classifier import Classifier
 
 FORMULA = r"\s*[=+\-@]|[\t\r]"  # a spreadsheet would compute a cell that starts so
 
@@ -73,10 +73,14 @@ def _classifier(arguments: argparse.Namespace, overrides: list[str]) -> "Classif
         )
     if not (saved or arguments.support):
         raise UserError("give the labelled images with --support DIR, in a folder for each class")
-    from dist_msml.prediction.inputs import class_folders
+    from dist_msml.importers.support import read_support
 
-    support = {} if saved else class_folders(Path(arguments.support))
-    from dist_msml.classifier import Classifier, check_writable, load  # torch takes seconds to import
+    support = {} if saved else read_support(Path(arguments.support))
+    from dist_msml.inference.classifier import (  # torch takes seconds to import
+        Classifier,
+        check_writable,
+        load,
+    )
 
     if arguments.save:
         check_writable(arguments.save)

@@ -6,8 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
+from dist_msml.core.errors import reported_errors
 from dist_msml.data import SHORTER_SIDE, SPLITS
-from dist_msml.errors import reported_errors
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -79,7 +79,10 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--fractions cannot be negative, or all zero")
     sources, out = args.pop("sources"), args.pop("out").expanduser()
     class_lists = {split: path for split in SPLITS if (path := args.pop(f"{split}_classes"))}
-    from dist_msml.data.importer import Options, prepare
+    from dist_msml.importers.detect import Reading
+    from dist_msml.importers.importer import Options, prepare
+
+    args["reading"] = Reading(args.pop("class_level"))
 
     # Ending by an exception, as Ctrl-C does, removes what is half made.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

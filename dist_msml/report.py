@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from dist_msml.errors import UserError, reported_errors, say
-from dist_msml.files import write_text
+from dist_msml.core.errors import UserError, reported_errors, say
+from dist_msml.core.files import write_text
 
 SIGNATURE = "Written by dist-msml report, which replaces it."
 

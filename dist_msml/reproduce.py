@@ -2,9 +2,9 @@
 
 import argparse
 
-from dist_msml.errors import reported_errors
-from dist_msml.process import tune_process
-from dist_msml.reproduction.tables import TABLES
+from dist_msml.core.errors import reported_errors
+from dist_msml.core.process import tune_process
+from dist_msml.reporting.published import TABLES
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -30,11 +30,11 @@ def main(argv: list[str] | None = None) -> None:
     arguments, overrides = parser.parse_known_args(argv)
     tune_process()
     with reported_errors():
-        from dist_msml.reproduction.runs import plan_runs, results_table
+        from dist_msml.reporting.reproduction import plan_runs, results_table
 
         planned = plan_runs(arguments.table, arguments.only, overrides)
+        from dist_msml.core.world import join_world
         from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
-        from dist_msml.training.world import join_world
 
         with join_world(next(iter(planned.values()))) as world:
             for number, (row, settings) in enumerate(planned.items(), start=1):

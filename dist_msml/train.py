@@ -2,9 +2,9 @@
 
 import argparse
 
-from dist_msml.config import load_settings, recipe_names
-from dist_msml.errors import reported_errors
-from dist_msml.process import tune_process
+from dist_msml.core.errors import reported_errors
+from dist_msml.core.process import tune_process
+from dist_msml.settings.recipes import load_settings, recipe_names
 
 
 def main(argv: list[str] | None = None) -> None:

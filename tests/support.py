@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from dist_msml.config import load_settings
+from dist_msml.settings.recipes import load_settings
 from dist_msml.training.run import train
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 
 MAX_FILE_BYTES = 2**30
 

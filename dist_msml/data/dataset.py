@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from dist_msml.core.errors import UserError, some
+from dist_msml.core.workers import progress
 from dist_msml.data import SPLITS
 from dist_msml.data.decoded import DecodedSplit, Decoding, decode_split
 from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Split, parse_manifest
 from dist_msml.data.shards import ShardStore, is_url
-from dist_msml.data.workers import progress
-from dist_msml.errors import UserError, some
 
 __all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
 

@@ -11,12 +11,12 @@ import PIL
 import xxhash
 from filelock import FileLock, Timeout
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.files import atomic_path, cache_dir
+from dist_msml.core.workers import parallel_map, progress
 from dist_msml.data.images import check_settings, decode, square
 from dist_msml.data.manifest import Shard, Split
 from dist_msml.data.shards import ShardStore
-from dist_msml.data.workers import parallel_map, progress
-from dist_msml.errors import UserError
-from dist_msml.files import atomic_path, cache_dir
 
 CACHE_VERSION = 1
 """Raise this when `decode` or `square` would give other pixels."""

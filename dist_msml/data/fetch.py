@@ -8,9 +8,9 @@ from typing import TypeVar
 import requests
 from filelock import FileLock
 
-from dist_msml.data.workers import progress
-from dist_msml.errors import UserError
-from dist_msml.files import atomic_path
+from dist_msml.core.errors import UserError
+from dist_msml.core.files import atomic_path
+from dist_msml.core.workers import progress
 
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0)
 TIMEOUT = (10, 60)
@@ -67,7 +67,7 @@ def is_web_page(path: str | Path) -> bool:
         return file.read(512).lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml"))
 
 
-def _get(url: str, receive: Callable[[requests.Response], Result]) -> Result:
+def _get[Result](url: str, receive: Callable[[requests.Response], Result]) -> Result:
     shown = url.partition("?")[0]  # A query may hold a token.
     for wait in (*RETRY_WAITS, 0):
         try:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from dist_msml.core.errors import UserError, say, some
+from dist_msml.core.folders import suffix, walk
 from dist_msml.data import SHORTER_SIDE
 from dist_msml.data.blobs import Blob
-from dist_msml.data.folders import suffix, walk
-from dist_msml.errors import UserError, say, some
 
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "JPEG2000", "AVIF")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dist_msml.core.errors import UserError, some
+from dist_msml.core.workers import parallel_map, progress, usable_cores
 from dist_msml.data.blobs import Blob, SourceClass, Spool
 from dist_msml.data.images import hash_pixels, store
 from dist_msml.data.manifest import ImageClass
-from dist_msml.data.workers import parallel_map, progress, usable_cores
-from dist_msml.errors import UserError, some
 
 MAX_NAMED = 20
 DARK = 16  # what 12-bit values in a 16-bit file stay below

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
+from dist_msml.core.errors import UserError
 from dist_msml.data import SPLITS
-from dist_msml.errors import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.files import cache_dir
 from dist_msml.data.manifest import MANIFEST, Shard
-from dist_msml.errors import UserError
-from dist_msml.files import cache_dir
 
 
 def is_url(location: str) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.files import cache_dir
 from dist_msml.data.manifest import MANIFEST, parse_manifest
 from dist_msml.data.shards import ShardStore
 from dist_msml.data.writer import write_arrays
-from dist_msml.errors import UserError
-from dist_msml.files import cache_dir
 
 VERSION = 1
 """Raise this when the drawings change."""

@@ -13,6 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.files import write_text
+from dist_msml.core.workers import parallel_map, progress
 from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import SourceClass, Spool
 from dist_msml.data.inventory import StoredClass, StoredImage, take_inventory
@@ -26,9 +29,6 @@ from dist_msml.data.manifest import (
     hash_content,
     parse_manifest,
 )
-from dist_msml.data.workers import parallel_map, progress
-from dist_msml.errors import UserError
-from dist_msml.files import write_text
 
 SHARD_IMAGES = 1000
 

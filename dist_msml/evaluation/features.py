@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_msml.core.files import cache_dir
+from dist_msml.core.world import World
 from dist_msml.data.augment import Transform
 from dist_msml.data.pool import Pool, to_device
-from dist_msml.files import cache_dir
-from dist_msml.memory import images_at_once
+from dist_msml.evaluation.memory import images_at_once
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings
-from dist_msml.training.world import World
 
 
 class FeatureBank:

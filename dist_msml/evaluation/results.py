@@ -6,8 +6,8 @@ from dist_msml.data.dataset import Dataset
 from dist_msml.evaluation.interval import ci95
 from dist_msml.evaluation.scoring import Scores
 from dist_msml.methods import Method
+from dist_msml.runs.checkpoint import Provenance
 from dist_msml.settings import Settings
-from dist_msml.training.checkpoint import Provenance
 
 
 def summarise(

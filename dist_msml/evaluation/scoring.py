@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.world import World
 from dist_msml.data.augment import Transform
 from dist_msml.data.dataset import Dataset
 from dist_msml.data.episodes import Episodes, Stream
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.evaluation.features import FeatureBank
-from dist_msml.memory import scoring_budget, tasks_at_once, work_bytes
+from dist_msml.evaluation.memory import scoring_budget, tasks_at_once, work_bytes
 from dist_msml.methods import FeatureMethod, Method
 from dist_msml.methods.protonet import cosine_to_means
 from dist_msml.settings import Settings
-from dist_msml.training.world import World
 
 CURVE_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 MOST_TASKS = 64  # enough images to fill a GPU, and few enough to leave every rank a share

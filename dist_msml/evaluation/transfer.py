@@ -4,11 +4,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from dist_msml.core.stop import StopRequest
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings
-from dist_msml.training.stop import StopRequest
 
 MOST_CLASSES, MOST_IMAGES = 100, 100
 

@@ -2,14 +2,14 @@
 
 import torch
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.plugins import load_plugin
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.methods.base import FeatureMethod, Method
 from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.methods.msml import MSML
 from dist_msml.methods.protonet import ProtoNet
 from dist_msml.models import build_backbone
-from dist_msml.plugins import load_plugin
 from dist_msml.settings import Settings
 
 __all__ = ["FeatureMethod", "Method", "Tasks", "build_method"]

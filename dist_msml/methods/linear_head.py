@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 from dist_msml.methods.base import Method, class_means
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.methods.base import manifold_distance
 from dist_msml.methods.linear_head import LinearHeadMethod
 from dist_msml.methods.schedule import step_factors

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.methods.base import FeatureMethod, manifold_distance
 from dist_msml.methods.linear_head import LinearHeadMethod
 from dist_msml.methods.schedule import step_factors

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
+from dist_msml.core.plugins import load_plugin
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.conv4 import Conv4
 from dist_msml.models.weights import RANDOM, describe_file, read_weights, weights_file
 from dist_msml.models.wrn import WideResNet
-from dist_msml.plugins import load_plugin
 from dist_msml.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def build_backbone(settings: Settings, pretrained: bool = True) -> Backbone:
     bare = weights if weights and not weights.from_run else None
     origin = (describe_file(path) if weights else path.name) if path else None
     if entry := _timm_model(model.backbone):
-        net = entry.build(settings, bare, download=pretrained and not model.weights)
+        net = entry.build(model, settings.data, bare, download=pretrained and not model.weights)
         origin = origin or (None if model.weights == RANDOM else f"timm/{entry.name}")
     else:
         net = _build_network(settings)

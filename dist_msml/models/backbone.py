@@ -7,8 +7,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor, nn
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.models.layers import ConvNorm, Pass, Scope, TaskDropout, TaskNorm
 from dist_msml.settings import Norm
 

@@ -8,9 +8,9 @@ from typing import Any
 import timm
 from torch import nn
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 from dist_msml.models.weights import Weights
-from dist_msml.settings import DataSettings, Settings
+from dist_msml.settings import DataSettings, ModelSettings
 
 
 class TimmModel:
@@ -42,12 +42,14 @@ class TimmModel:
             "data.std": std,
         }
 
-    def build(self, settings: Settings, weights: Weights | None, download: bool) -> nn.Module:
+    def build(
+        self, settings: ModelSettings, data: DataSettings, weights: Weights | None, download: bool
+    ) -> nn.Module:
         """The model without its classifier, followed by `model.dropout` on its features."""
-        options: dict[str, Any] = {"num_classes": 0, "in_chans": settings.data.channels}
+        options: dict[str, Any] = {"num_classes": 0, "in_chans": data.channels}
         if self.card.fixed_input_size:
-            options["img_size"] = settings.data.size  # timm resamples the position embeddings to fit
-        options |= settings.model.options
+            options["img_size"] = data.size  # timm resamples the position embeddings to fit
+        options |= settings.options
         if weights:
             model = self._from_file(weights, options)
         else:
@@ -55,7 +57,7 @@ class TimmModel:
         for layer in model.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0  # some drop parts of what all images share, such as position biases
-        return nn.Sequential(OrderedDict(model=model, dropout=nn.Dropout(settings.model.dropout)))
+        return nn.Sequential(OrderedDict(model=model, dropout=nn.Dropout(settings.dropout)))
 
     def _create(self, pretrained: bool, options: dict[str, Any]) -> nn.Module:
         try:

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from dist_msml.errors import UserError, some
-from dist_msml.training.tensor_file import load_tensors
+from dist_msml.core.errors import UserError, some
+from dist_msml.core.tensor_file import load_tensors
 
 RANDOM = "random"  # as `model.weights`: start a timm model untrained
 CONTAINERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 from dist_msml.models.layers import ConvNorm, TaskDropout
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dist_msml.config import differences
-from dist_msml.errors import UserError
-from dist_msml.run_folder import RunFolder, read_json
+from dist_msml.core.errors import UserError
+from dist_msml.runs.folder import RunFolder, read_json
 from dist_msml.settings import Settings
+from dist_msml.settings.recipes import differences
 
 #: Runs that agree in these met the same episodes, in the same order.
 EPISODE_KEYS = ("data_hash", "split", "ways", "shots", "queries", "episode_seed")

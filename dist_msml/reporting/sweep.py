@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dist_msml.config import differences, to_values
-from dist_msml.errors import UserError, some
+from dist_msml.core.errors import UserError, some
 from dist_msml.reporting.runs import Run, varying_keys
+from dist_msml.settings.recipes import differences, to_values
 
 #: Runs that differ in these alone are repeats of one another.
 REPEATS = ("seed", "eval.seed", "eval.episodes")

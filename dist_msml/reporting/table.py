@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dist_msml.config import to_values
 from dist_msml.evaluation.interval import ci95
 from dist_msml.reporting.runs import Run, varying_keys
+from dist_msml.settings.recipes import to_values
 
 Table = list[list[str]]  # the first row is the header
 NUMERIC = ("Episodes", "Accuracy (%)", "Published", "Paired difference", "Gain over cosine")

@@ -1,6 +1,6 @@
 """The `compile` setting."""
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 from dist_msml.methods import FeatureMethod, Method
 from dist_msml.settings import Settings
 

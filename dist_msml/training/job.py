@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from dist_msml.core.errors import UserError
+from dist_msml.core.stop import StopRequest
+from dist_msml.core.world import World
 from dist_msml.data.dataset import Dataset
-from dist_msml.errors import UserError
-from dist_msml.run_folder import RunFolder
+from dist_msml.runs.checkpoint import Checkpoint, Progress
+from dist_msml.runs.folder import RunFolder
+from dist_msml.runs.metrics import MetricsFile
 from dist_msml.settings import Settings
-from dist_msml.training.checkpoint import Checkpoint, Progress
-from dist_msml.training.engine import Engine
-from dist_msml.training.metrics import MetricsFile
-from dist_msml.training.stop import StopRequest
+from dist_msml.training.engines.base import Engine
 from dist_msml.training.tracker import Tracker
-from dist_msml.training.world import World
 
 ADVICE = {
     "pretrain": "a lower pretrain.lr or pretrain.muon_lr, some pretrain.warmup, or precision=fp32",

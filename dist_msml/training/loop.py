@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from dist_msml.core.stop import Stopped
 from dist_msml.settings import ScheduleSettings
-from dist_msml.training.engine import Part, Update, build_engine
+from dist_msml.training.engines.base import Part, Update, build_engine
 from dist_msml.training.job import Job
-from dist_msml.training.stop import Stopped
 
 CHECK_EVERY = 50  # the most steps between two looks at the loss, each of which waits for the device
 

@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, PLAIN, Transform, dropout_keys, turn
 from dist_msml.data.episodes import Episodes, Stream, uniforms
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.features import FeatureBank
-from dist_msml.memory import tasks_at_once
+from dist_msml.evaluation.memory import tasks_at_once
 from dist_msml.methods import FeatureMethod, Method
+from dist_msml.methods.stiefel_sgd import StiefelSGD
 from dist_msml.settings import Settings
-from dist_msml.training.engine import Part, Update
+from dist_msml.training.engines.base import Part, Update
 from dist_msml.training.loop import Phase, scheduled
-from dist_msml.training.stiefel_sgd import StiefelSGD
-from dist_msml.training.world import World
 from msml_kernels.backends import no_autocast
 
 

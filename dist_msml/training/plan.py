@@ -6,21 +6,22 @@ from pathlib import Path
 
 from torch import Tensor
 
-from dist_msml.checks import check_episodes, check_unseen, seen_classes
-from dist_msml.config import fingerprint, replace
+from dist_msml.core.errors import UserError
+from dist_msml.core.tensor_file import load_tensors
+from dist_msml.core.world import World
 from dist_msml.data.dataset import Dataset, open_dataset
-from dist_msml.errors import UserError
+from dist_msml.data.identity import class_identities, seen_classes
+from dist_msml.evaluation.checks import check_episodes, check_unseen
 from dist_msml.methods import Method, build_method
 from dist_msml.models import preprocessing
 from dist_msml.models.weights import weights_file
-from dist_msml.run_folder import RunFolder, read_json
+from dist_msml.runs.checkpoint import Checkpoint, Progress, Provenance
+from dist_msml.runs.folder import RunFolder, read_json
 from dist_msml.settings import DeepSpeedSettings, Settings
-from dist_msml.training.checkpoint import Checkpoint, Progress, Provenance
+from dist_msml.settings.recipes import fingerprint, replace
 from dist_msml.training.compiling import compile_backbone
-from dist_msml.training.engine import check_engine
+from dist_msml.training.engines.base import check_engine
 from dist_msml.training.pretraining import pretraining_features
-from dist_msml.training.tensor_file import load_tensors
-from dist_msml.training.world import World
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Plan:
     @property
     def classes(self) -> list[str]:
         """The hashes of the training classes."""
-        return [entry.hash for split in self.training_splits for entry in self.dataset.classes(split)]
+        return class_identities(self.dataset, self.training_splits)
 
     @property
     def pretrains(self) -> bool:
@@ -61,7 +62,7 @@ class Plan:
         """Whether unseen validation classes can choose a checkpoint. If not, the last is taken."""
         if "val" in self.training_splits or "val" not in self.dataset.splits:
             return False
-        return not seen_classes(self.dataset, "val", provenance)
+        return not seen_classes(self.dataset, "val", provenance.classes)
 
     def describe(self, world: World) -> str:
         settings, shape = self.settings, self.settings.train_episode

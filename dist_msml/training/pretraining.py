@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, Transform, dropout_keys
 from dist_msml.data.episodes import Stream, choose, uniforms
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import Pass
 from dist_msml.settings import Settings
-from dist_msml.training.engine import Part, Update, parameters_of
+from dist_msml.training.engines.base import Part, Update, parameters_of
 from dist_msml.training.loop import Phase, scheduled
 from dist_msml.training.muon import Muon
-from dist_msml.training.world import World
 
 CALIBRATION_IMAGES = 128
 SHARPNESS = 10.0

@@ -8,28 +8,28 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from dist_msml.core.stop import StopRequest
+from dist_msml.core.tensor_file import save_tensors
+from dist_msml.core.world import World, join_world
 from dist_msml.data.pool import Pool
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.evaluation.interval import ci95
+from dist_msml.evaluation.memory import scoring_budget, training_budget
 from dist_msml.evaluation.results import headline, summarise
+from dist_msml.evaluation.sample import sample_episode
 from dist_msml.evaluation.scoring import NotFiniteError, Scorer
 from dist_msml.evaluation.transfer import transfer_accuracy
-from dist_msml.memory import scoring_budget, training_budget
 from dist_msml.methods import Method
 from dist_msml.models.whitening import Whitening, sample_rows
-from dist_msml.reporting.sample import sample_episode
-from dist_msml.run_folder import RunFolder, read_json, write_json
+from dist_msml.runs.folder import RunFolder, read_json, write_json
+from dist_msml.runs.metrics import MetricsFile
 from dist_msml.settings import Settings
 from dist_msml.training.job import Job
 from dist_msml.training.loop import Loop
 from dist_msml.training.meta_training import MetaTraining
-from dist_msml.training.metrics import MetricsFile
 from dist_msml.training.plan import Plan, make_plan, starting_point
 from dist_msml.training.pretraining import Pretraining, calibrate
-from dist_msml.training.stop import StopRequest
-from dist_msml.training.tensor_file import save_tensors
 from dist_msml.training.tracker import Tracker
-from dist_msml.training.world import World, join_world
 
 
 def train(settings: Settings) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import sys
 from contextlib import suppress
 from typing import Literal
 
-from dist_msml.errors import say
-from dist_msml.run_folder import RunFolder
+from dist_msml.core.errors import say
+from dist_msml.runs.folder import RunFolder
 from dist_msml.settings import Settings
 
 Outcome = Literal["finished", "stopped", "failed"]

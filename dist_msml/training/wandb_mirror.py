@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from dist_msml.config import to_values
-from dist_msml.errors import reported_errors
-from dist_msml.files import write_text
-from dist_msml.run_folder import RunFolder, read_json
+from dist_msml.core.errors import reported_errors
+from dist_msml.core.files import write_text
+from dist_msml.runs.folder import RunFolder, read_json
 from dist_msml.settings import Settings, WandbSettings
+from dist_msml.settings.recipes import to_values
 from dist_msml.training.tracker import PATIENCE
 
 POLL_SECONDS = 2

@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
+from dist_msml.core.stop import Stopped
 from dist_msml.training.loop import Loop
-from dist_msml.training.stop import Stopped
 from tests.support import tiny_run
 
 SHORT = ["train.steps=4", "eval.val_every=4", "eval.episodes=4", "eval.val_episodes=2"]

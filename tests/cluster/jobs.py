@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from dist_msml.run_folder import read_json
+from dist_msml.runs.folder import read_json
 from dist_msml.train import main
 from tests.support import TINY, assert_same_weights, metrics
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["dist_msml.training.run", "torch._dynamo", "webdataset", "pytest"])
 
-STEP = "dist_msml.training.engine:DataParallel.step"
+STEP = "dist_msml.training.engines.base:DataParallel.step"
 #: Long enough for a signal from outside to come while it trains.
 LONG = [*TINY, "train.steps=120", "train.checkpoint_every=25", "eval.val_every=50", "train.tasks_per_step=2"]
 

@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
+from dist_msml.core.world import World
+from dist_msml.runs.checkpoint import Checkpoint
 from dist_msml.settings import DeepSpeedSettings
-from dist_msml.training.checkpoint import Checkpoint
-from dist_msml.training.deepspeed_config import deepspeed_config
-from dist_msml.training.engine import Update, build_engine
-from dist_msml.training.world import World
+from dist_msml.training.engines.base import Update, build_engine
+from dist_msml.training.engines.deepspeed_config import deepspeed_config
 from tests.cluster.deepspeed_main import CASES, ENGINES
 from tests.cluster.jobs import LONG, Job, assert_same_run, reached, wait_for
 from tests.support import ROOT, last_weights, run_command, tiny_run, tiny_settings, torchrun

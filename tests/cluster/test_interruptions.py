@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from dist_msml.training.checkpoint import Checkpoint
+from dist_msml.runs.checkpoint import Checkpoint
 from tests.cluster.jobs import (
     LONG,
     STEP,
@@ -31,8 +31,8 @@ from tests.support import ROOT, metrics
 
 SCORE = "dist_msml.evaluation.scoring:Scorer.score"
 PRETRAIN_STEPS = 8
-WORK = tuple(f"dist_msml.{name}" for name in ("training", "models", "methods", "evaluation", "files"))
-WORK += ("dist_msml.run_folder", "msml_kernels", "torch.optim")
+WORK = tuple(f"dist_msml.{name}" for name in ("training", "models", "methods", "evaluation", "core.files"))
+WORK += ("dist_msml.runs", "msml_kernels", "torch.optim")
 
 
 def kill_at_event(moment, count_file=None):

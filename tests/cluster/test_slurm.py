@@ -5,8 +5,8 @@ import subprocess
 import pytest
 import yaml
 
-from dist_msml.run_folder import RunFolder
-from dist_msml.training.checkpoint import Checkpoint
+from dist_msml.runs.checkpoint import Checkpoint
+from dist_msml.runs.folder import RunFolder
 from tests.cluster.jobs import LONG, assert_same_run, reached, require, wait_for
 from tests.cluster.slurm import two_nodes
 from tests.support import ROOT, TINY, metrics

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from dist_msml import prepare as entry
-from dist_msml.data import fetch, workers
+from dist_msml.core import workers
+from dist_msml.data import fetch
 from dist_msml.data.dataset import open_dataset
 
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from dist_msml.core.errors import UserError
 from dist_msml.data import decoded, synthetic
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.writer import write_arrays
-from dist_msml.errors import UserError
 from tests.data.layouts import SIDE, all_rows, pictures, put, put_tar
 
 PICTURES = {

@@ -3,10 +3,10 @@ import hashlib
 import numpy as np
 import pytest
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.dataset import open_dataset
-from dist_msml.data.sources.downloads import DOWNLOADS
 from dist_msml.data.writer import write_arrays
-from dist_msml.errors import UserError
+from dist_msml.importers.downloads import DOWNLOADS
 from tests.data import layouts
 from tests.data.layouts import all_rows, pictures
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.images import find_images, load_image, store
-from dist_msml.errors import UserError
 from tests.data import layouts
 from tests.data.layouts import all_rows, encoded, plain_classes, put
 

@@ -9,8 +9,8 @@ import pytest
 
 from dist_msml.data import blobs
 from dist_msml.data.dataset import open_dataset
-from dist_msml.data.sources import tree
 from dist_msml.data.writer import write_arrays
+from dist_msml.importers import tree
 from tests.data import layouts
 from tests.data.layouts import all_rows, encoded, members, pictures, plain_classes, put, put_tar
 

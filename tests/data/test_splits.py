@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dist_msml.data.blobs import Blob
-from dist_msml.data.sources.lists import find_table, read_tables
-from dist_msml.data.splits import FRACTIONS, split_sizes
+from dist_msml.importers.lists import find_table, read_tables
+from dist_msml.importers.splits import FRACTIONS, split_sizes
 from tests.data import layouts
 from tests.data.layouts import encoded, members, pictures, plain_classes, put
 

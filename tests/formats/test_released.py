@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import dist_msml
-from dist_msml.config import fingerprint
-from dist_msml.run_folder import RunFolder, read_json
-from dist_msml.trained import load_trained, score_again
+from dist_msml.core.world import single_process
+from dist_msml.runs.folder import RunFolder, read_json
+from dist_msml.runs.trained import load_trained, score_again
+from dist_msml.settings.recipes import fingerprint
 from dist_msml.training.run import train
-from dist_msml.training.world import single_process
 from tests.support import assert_same_weights, metrics
 
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dist_msml.config import from_values
 from dist_msml.methods import Tasks, build_method
+from dist_msml.settings.recipes import from_values
 
 PLAIN_HEAD = {"geometry": "euclidean", "head_start": "learned", "feature_length": None}
 METHODS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 from dist_msml.methods import Tasks
 from tests.methods.cases import NORMS, batched, make, meta_gradients, sample
 

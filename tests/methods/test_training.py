@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from dist_msml.config import load_settings, recipe_names
 from dist_msml.methods import build_method
+from dist_msml.settings.recipes import load_settings, recipe_names
 from dist_msml.training.run import train
 from tests.support import ROOT, last_weights, metrics, tiny_run
 

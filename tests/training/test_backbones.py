@@ -3,14 +3,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dist_msml.config import load_settings
+from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.methods import build_method
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import ConvNorm, Pass
 from dist_msml.models.shared_norm import shared_batch_norm
 from dist_msml.models.wrn import WideResNet
+from dist_msml.settings.recipes import load_settings
 from tests.support import tiny_settings
 
 

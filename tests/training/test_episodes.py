@@ -4,12 +4,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, Transform, turn
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.episodes import Episodes, Stream, choose, uniforms
 from dist_msml.data.pool import Pool
 from dist_msml.settings import AugmentSettings, DataSettings, EpisodeSettings
-from dist_msml.training.world import World
 
 CPU = torch.device("cpu")
 

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.communication import messages
 from benchmarks.training import check_backbone, check_msml
 from benchmarks.workloads import Workload
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
+from dist_msml.core.world import World
 from dist_msml.models.layers import Pass
-from dist_msml.training.engine import Layout
-from dist_msml.training.world import World
+from dist_msml.training.engines.base import Layout
 from tests.support import tiny_run
 
 SMALL = ("data.size=16", "data.resize=20", "model.backbone=wrn-10-1", "model.dropout=0.5")

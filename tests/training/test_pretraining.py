@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.augment import DRAWS, Transform
-from dist_msml.errors import UserError
 from dist_msml.settings import DataSettings
 from dist_msml.training.muon import Muon, even_out
 from dist_msml.training.pretraining import CosineLayer

@@ -8,17 +8,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dist_msml.config import load_settings
+from dist_msml.core.errors import UserError
+from dist_msml.core.world import single_process
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.writer import write_arrays
-from dist_msml.errors import UserError
 from dist_msml.evaluation.scoring import Scorer
 from dist_msml.methods.base import manifold_distance
-from dist_msml.trained import load_trained, score_again
-from dist_msml.training.engine import DataParallel
+from dist_msml.methods.stiefel_sgd import StiefelSGD
+from dist_msml.runs.trained import load_trained, score_again
+from dist_msml.settings.recipes import load_settings
+from dist_msml.training.engines.base import DataParallel
 from dist_msml.training.run import train
-from dist_msml.training.stiefel_sgd import StiefelSGD
-from dist_msml.training.world import single_process
 from tests.data.layouts import pictures
 from tests.support import assert_same_weights, last_weights, metrics, peak_bytes, tiny_run
 
@@ -137,7 +137,7 @@ def test_a_folder_in_the_home_directory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("norm", ["frozen", "support"])
 def test_scoring_memory_is_flat_in_episodes(finished, monkeypatch, norm):
-    monkeypatch.setattr("dist_msml.memory.CPU_WORK_BYTES", 200_000)
+    monkeypatch.setattr("dist_msml.evaluation.memory.CPU_WORK_BYTES", 200_000)
     few, many = (
         peak_bytes(lambda count=count: evaluate(finished, f"model.norm={norm}", f"eval.episodes={count}"))
         for count in ((150, 600) if norm == "frozen" else (5, 20))

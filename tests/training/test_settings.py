@@ -1,7 +1,7 @@
 import pytest
 
-from dist_msml.config import differences, known_keys, load_settings, recipe_names, to_yaml
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
+from dist_msml.settings.recipes import differences, known_keys, load_settings, recipe_names, to_yaml
 from tests.support import ROOT
 
 PROMISED = """demo msml_mini msml_mini_cpu msml_paper_1shot msml_paper_5shot msml_omniglot

@@ -16,9 +16,9 @@ from dist_msml import Classifier, UserError
 from dist_msml.data.augment import Transform
 from dist_msml.data.images import load_image
 from dist_msml.data.tasks import Tasks
+from dist_msml.inference import balanced
 from dist_msml.predict import label_cell, main, path_cell
-from dist_msml.prediction import balanced
-from dist_msml.trained import load_trained
+from dist_msml.runs.trained import load_trained
 from tests.support import run_command
 
 PLUGINS = Path(__file__).parent / "plugins.py"

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dist_msml
-from dist_msml.config import load_settings, replace
+from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.errors import UserError
 from dist_msml.methods import build_method
 from dist_msml.models import build_backbone, preprocessing
-from dist_msml.run_folder import RunFolder
-from dist_msml.trained import load_trained
+from dist_msml.runs.folder import RunFolder
+from dist_msml.runs.trained import load_trained
+from dist_msml.settings.recipes import load_settings, replace
 from dist_msml.training.run import train
 from tests.support import last_weights, tiny_run
 

@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from dist_msml.config import to_yaml
 from dist_msml.data.dataset import open_dataset
 from dist_msml.report import main
 from dist_msml.reporting.runs import read_runs
 from dist_msml.reporting.sweep import find_sweep
 from dist_msml.reporting.table import tabulate, to_latex, to_markdown
-from dist_msml.run_folder import RunFolder, read_json, write_json
+from dist_msml.runs.folder import RunFolder, read_json, write_json
+from dist_msml.settings.recipes import to_yaml
 
 
 @pytest.fixture

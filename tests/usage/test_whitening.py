@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import dist_msml
-from dist_msml.errors import UserError
+from dist_msml.core.errors import UserError
 from dist_msml.methods.protonet import cosine_to_means
 from dist_msml.models.whitening import Whitening
-from dist_msml.trained import load_trained
+from dist_msml.runs.trained import load_trained
 
 
 def test_what_varies_within_training_classes_is_damped_for_unseen_ones():

@@ -1,0 +1,1 @@
+"""What every other part stands on: errors, files, random streams, and the ranks with their device."""

@@ -1,1 +1,0 @@
-"""Importers: from the files that users bring to classes of images. `detect.read_source` picks one."""

@@ -1,0 +1,155 @@
+"""From source files to a prepared data set: find the classes, check the images, split, write, report."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dist_msml.core.errors import UserError, some
+from dist_msml.data import SHORTER_SIDE, SPLITS
+from dist_msml.data.blobs import Blob, SourceClass
+from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
+from dist_msml.data.manifest import Manifest
+from dist_msml.data.writer import existing_manifest, staging, write_dataset
+from dist_msml.importers import splits
+from dist_msml.importers.detect import Reading, read_source
+from dist_msml.importers.locating import dataset_name, locate
+from dist_msml.importers.tree import clean_name
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `prepare`; its --help describes them."""
+
+    name: str | None = None
+    seed: int = 0
+    fractions: tuple[float, float, float] | None = None
+    class_lists: dict[str, Path] = field(default_factory=dict)
+    split_by_class: bool = False
+    separate_labels: bool = False
+    reading: Reading = field(default_factory=Reading)
+    rotations: bool | None = None
+    shorter_side: int = SHORTER_SIDE
+    skip_unreadable: bool = False
+    overwrite: bool = False
+
+
+def prepare(sources: list[str], out: Path, options: Options) -> str:
+    """Prepare `sources` into `out`, and return an account of what was found and done."""
+    existing_manifest(out, options.overwrite)
+    notes: list[str] = []
+    paths = list({p.resolve(): p for source in sources for p in locate(source, out, notes)}.values())
+    with staging(out) as spool:
+        found, class_lists = read_source(paths, spool, out, options.reading)
+        notes += found.notes
+        classes = _given_splits(list(found.classes.values()), class_lists, options, notes)
+        inventory = take_inventory(
+            classes, spool, options.shorter_side, skip_unreadable=options.skip_unreadable
+        )
+        _check_distinct(inventory.classes)
+        _complete_splits(inventory.classes, options, notes)
+        manifest = write_dataset(
+            out,
+            inventory.classes,
+            spool.folder,
+            name=options.name or found.name or dataset_name(paths[0], inventory.classes),
+            rotations={None: found.rotations, True: 4, False: 1}[options.rotations],
+            shorter_side=options.shorter_side,
+            overwrite=options.overwrite,
+        )
+    notes += _image_notes(inventory, options)
+    return clean_name("\n".join([f"Found {found.layout}.", *notes, *_summary(manifest, out)]))
+
+
+def _given_splits(
+    classes: list[SourceClass], class_lists: dict[str, Blob], options: Options, notes: list[str]
+) -> list[SourceClass]:
+    """Apply the splits that the user or the source gives. Whatever is wrong shows before images are read."""
+    if options.separate_labels:
+        classes = [
+            SourceClass(f"{c.split}/{c.name}" if c.split else c.name, c.split, c.images) for c in classes
+        ]
+    splits.check_spellings(classes)
+    if options.class_lists:
+        if options.split_by_class:
+            raise UserError("--split-by-class and your own lists of classes both decide the splits: give one")
+        lists = {split: Blob(str(path), str(path)) for split, path in options.class_lists.items()}
+        return splits.apply_lists(classes, lists, notes)
+    if class_lists and not options.split_by_class:
+        return splits.apply_lists(classes, class_lists, notes)
+    if options.split_by_class or {c.split for c in classes} <= {None, "train"}:
+        classes = splits.pooled(classes)
+        splits.split_sizes(len(classes), options.fractions or splits.FRACTIONS)
+        return classes
+    splits.check_given_splits(classes)
+    # With train and test given, --fractions only says how much of train becomes val.
+    if options.fractions and (not options.fractions[0] or any(c.split == "val" for c in classes)):
+        raise UserError(
+            "the source has its own splits. To replace them by --fractions, add --split-by-class."
+        )
+    return classes
+
+
+def _complete_splits(classes: list[StoredClass], options: Options, notes: list[str]) -> None:
+    fractions = options.fractions or splits.FRACTIONS
+    train = [c for c in classes if c.split == "train"]
+    if classes[0].split is None:
+        splits.split_by_seed(classes, fractions, options.seed)
+        notes.append(f"Split by class, with --seed {options.seed}.")
+    elif all(fractions[:2]) and len(train) >= 4 and not any(c.split == "val" for c in classes):
+        splits.split_by_seed(train, (*fractions[:2], 0), options.seed)
+        notes.append(
+            f"No val split was given: it is drawn from the training classes, with --seed {options.seed}."
+        )
+
+
+def _check_distinct(classes: list[StoredClass]) -> None:
+    first: dict[str, StoredClass] = {}
+    for c in classes:
+        if (twin := first.setdefault(c.describe().hash, c)) is not c:
+            raise UserError(
+                f"classes '{twin.name}' and '{c.name}' hold the same images, such as "
+                f"{twin.images[0].blob.name} and {c.images[0].blob.name}. Remove one of them."
+            )
+
+
+def _image_notes(inventory: Inventory, options: Options) -> list[str]:
+    notes = []
+    if inventory.unreadable:
+        notes.append(f"Unreadable images, left out ({len(inventory.unreadable):,}):")
+        notes += [f"  {problem}" for problem in inventory.unreadable]
+    if inventory.shrunk:
+        notes.append(
+            f"Images shrunk to a shorter side of {options.shorter_side} pixels: {inventory.shrunk:,}."
+        )
+    if inventory.dark:
+        notes.append(
+            f"Nearly black images ({len(inventory.dark):,}): {some(inventory.dark)}. "
+            "16-bit files are read as 0 to 65,535: stretch a narrower range first."
+        )
+    if pairs := [f"{first} = {second}" for first, second in inventory.shared_images()]:
+        notes.append(f"Pairs of identical images in different splits, kept ({len(pairs):,}):")
+        notes.append("  " + some(pairs, 20, "\n  "))
+    return notes
+
+
+def _summary(manifest: Manifest, out: Path) -> list[str]:
+    lines = [f"Prepared {manifest.name} in {out}:"]
+    for name, split in manifest.splits.items():
+        counts = [c.count for c in split.classes]
+        each = f"{min(counts):,}" if min(counts) == max(counts) else f"{min(counts):,} to {max(counts):,}"
+        turned = f"; {4 * len(counts):,} classes with rotations" if manifest.rotations == 4 else ""
+        lines.append(
+            f"  {name:<5} {len(counts):>6,} classes {sum(counts):>10,} images ({each} a class){turned}"
+        )
+    lines.append(f"  data_hash {manifest.data_hash}")
+    ways = manifest.rotations * min(len(split.classes) for split in manifest.splits.values())
+    if ways < splits.USUAL_WAYS:
+        lines.append(
+            f"The smallest split has too few classes for {splits.USUAL_WAYS}-way episodes: "
+            + (f"set episode.ways={ways}." if ways > 1 else "an episode needs at least 2.")
+        )
+    if absent := [split for split in SPLITS if split not in manifest.splits]:
+        lines.append(
+            f"There is no {' or '.join(absent)} split. --{absent[-1]}-classes gives it classes; "
+            "--split-by-class deals all of them out anew."
+        )
+    return lines

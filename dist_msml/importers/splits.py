@@ -1,0 +1,129 @@
+"""Which class goes to which split. Few-shot results mean something only if no class is in two."""
+
+import hashlib
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from dist_msml.core.errors import UserError, some
+from dist_msml.data import SPLITS
+from dist_msml.data.blobs import Blob, SourceClass
+from dist_msml.data.inventory import StoredClass
+from dist_msml.importers.lists import read_class_list
+
+FRACTIONS = (0.64, 0.16, 0.20)
+USUAL_WAYS = 5
+
+
+def pooled(classes: list[SourceClass]) -> list[SourceClass]:
+    """The classes without their splits, each with its images from all of them."""
+    images: dict[str, list[Blob]] = defaultdict(list)
+    for c in classes:
+        images[c.name] += c.images
+    return [SourceClass(name, None, blobs) for name, blobs in images.items()]
+
+
+def check_spellings(classes: list[SourceClass]) -> None:
+    """`Cat` and `cat` are likely one class, and could land in two splits. Letters such as A and a are two."""
+    first: dict[str, SourceClass] = {}
+    for c in classes:
+        folded = unicodedata.normalize("NFKC", c.name).casefold().strip().rstrip(".")
+        twin = first.setdefault(folded, c)
+        if twin.name != c.name and len(c.name.rpartition("/")[2]) > 1:
+            raise UserError(
+                f"'{twin.name}' ({twin.images[0].name}) and '{c.name}' ({c.images[0].name}) look like one "
+                "class. Spell them alike if they are, or tell them apart by more than case or a full stop."
+            )
+
+
+def check_given_splits(classes: list[SourceClass]) -> None:
+    splits: dict[str, list[str]] = defaultdict(list)
+    for c in classes:
+        if c.split is None:
+            raise UserError(
+                f"some files name a split, but not that of {c.images[0].name}. "
+                "Put train, val or test in its name, or split all the classes anew with --split-by-class."
+            )
+        splits[c.name].append(c.split)
+    if shared := [f"'{name}' ({', '.join(where)})" for name, where in splits.items() if len(where) > 1]:
+        raise UserError(
+            f"the source's splits share {len(shared):,} of its {len(splits):,} classes: {some(shared, 3)}. "
+            "A few-shot test needs classes that training never saw.\n"
+            "Add --split-by-class to pool the images and split them by class. If the splits hold different "
+            "classes that only have the same labels, such as 0, 1 and 2, add --separate-labels instead."
+        )
+
+
+def apply_lists(classes: list[SourceClass], lists: Mapping[str, Blob], notes: list[str]) -> list[SourceClass]:
+    """Split by the user's lists. Without a list for train, it gets the classes that no list names."""
+    known = {c.name: c for c in pooled(classes)}
+    for split, blob in lists.items():
+        names = read_class_list(blob, known)
+        if not names:
+            raise UserError(f"{blob.name} lists no classes")
+        if unknown := [repr(name) for name in names if name not in known]:
+            raise UserError(
+                f"{blob.name} lists classes that the source does not have: {some(unknown)}. "
+                f"Its classes are {some(map(repr, known))}."
+            )
+        for name in names:
+            if known[name].split not in (None, split):
+                raise UserError(f"class '{name}' is listed for two splits, {known[name].split} and {split}")
+            known[name].split = split
+    notes.append(f"Split by the lists {some(blob.name for blob in lists.values())}.")
+    unlisted = [c for c in known.values() if c.split is None]
+    if "train" not in lists:
+        for c in unlisted:
+            c.split = "train"
+    elif unlisted:
+        notes.append(
+            f"Classes left out, as no list names them ({len(unlisted):,}): {some(c.name for c in unlisted)}"
+        )
+    return [c for c in known.values() if c.split]
+
+
+def split_sizes(count: int, fractions: Sequence[float]) -> dict[str, int]:
+    """Classes for each split: its fraction, but at least five, or an equal share if there are too few."""
+    shares = {split: f / sum(fractions) for split, f in zip(SPLITS, fractions, strict=True) if f}
+    floor = min(USUAL_WAYS, count // len(shares))
+    if floor < 2:
+        raise UserError(
+            f"found {count} {'class' if count == 1 else 'classes'}. Each split ({', '.join(shares)}) needs "
+            f"at least 2 of its own, and {USUAL_WAYS} for {USUAL_WAYS}-way episodes. With so few, use them "
+            "with `predict`, or keep them all for testing with --fractions 0 0 1."
+        )
+    sizes = {split: max(floor, round(share * count)) for split, share in shares.items()}
+    while excess := sum(sizes.values()) - count:
+        sizes[max(sizes, key=sizes.__getitem__)] -= 1 if excess > 0 else -1
+    return sizes
+
+
+def split_by_seed(classes: list[StoredClass], fractions: Sequence[float], seed: int) -> None:
+    """Give each class a split.
+
+    A class's lot is drawn from its first image in hash order. So it depends on neither names nor layout,
+    and adding a few images to a class seldom moves it. Folders such as 2025/cat and 2026/cat may be one
+    class, so they stay together.
+    """
+    lots = sorted(
+        classes, key=lambda c: (hashlib.sha256(b"%d " % seed + c.images[0].hash).digest(), c.describe().hash)
+    )
+    groups: dict[str, list[StoredClass]] = defaultdict(list)
+    everywhere = set.intersection(*(set(c.name.split("/")) for c in lots))  # as in <class>/images
+    for c in lots:
+        own = [folder for folder in c.name.split("/") if folder not in everywhere] or [c.name]
+        groups[own[-1].casefold()].append(c)
+    waiting, sizes = list(groups.values()), split_sizes(len(classes), fractions)
+    first = next(iter(sizes))
+    for split, size in reversed(sizes.items()):
+        members: list[StoredClass] = []
+        while waiting and (len(members) < size or split == first):
+            members += waiting.pop()
+        if len(members) < 2:
+            twins = max(groups.values(), key=len)
+            raise UserError(
+                f"{some(c.name for c in twins)} may be one class, so they cannot go to different splits, and "
+                f"too few classes are left for {split}. Join them with --class-level, or split by lists."
+            )
+        for c in members:
+            c.split = split

@@ -1,0 +1,1 @@
+"""Classifiers for a user's own images."""

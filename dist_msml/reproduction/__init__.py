@@ -1,1 +1,0 @@
-"""The tables of results, and how their runs are made."""

@@ -1,0 +1,180 @@
+"""Engines turn each rank's losses into one update of the weights. They know nothing of methods."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dist_msml.core.world import World
+from dist_msml.settings import Settings
+
+#: Runs a forward pass on part of a step's batch, and returns its figures. The first is the loss. All are
+#: weighted already, so that their sums over parts and ranks are the step's.
+Part = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a phase trains, and how.
+
+    model      holds every parameter, under the name that it has in a checkpoint
+    optimizer  works element by element, so an engine may flatten and shard its parameters
+    whole      works on whole matrices, so every rank runs it, and its parameters must stay as they are
+    figures    how many a Part returns
+    """
+
+    model: nn.Module
+    optimizer: Optimizer | None
+    whole: Optimizer | None
+    figures: int
+
+
+def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
+    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+
+
+class Engine(ABC):
+    def __init__(self, update: Update, world: World) -> None:
+        self.update, self.world = update, world
+        names = {parameter: name for name, parameter in update.model.named_parameters()}
+        #: The parameters of `update.optimizer` and of `update.whole` by name, each in its optimizer's order.
+        self.named, self._named_whole = (
+            {names[parameter]: parameter for parameter in parameters_of(optimizer)}
+            for optimizer in (update.optimizer, update.whole)
+        )
+        optimizers = [optimizer for optimizer in (update.optimizer, update.whole) if optimizer]
+        self._rates = [(optimizer, [g["lr"] for g in optimizer.param_groups]) for optimizer in optimizers]
+
+    def scale_rates(self, factor: float) -> float:
+        """Set every learning rate to `factor` times its first value, and return the first group's."""
+        for optimizer, rates in self._rates:
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * factor
+        return float(self._rates[0][0].param_groups[0]["lr"])
+
+    def accumulate(self, parts: Iterable[Part], message: "GradientMessage") -> None:
+        """Add up this rank's gradients and figures. It may have fewer parts than another rank, or none."""
+        for part in parts:
+            with self.world.autocast():
+                figures = part()
+            figures[0].backward()
+            message.figures.add_(figures.detach())
+
+    @abstractmethod
+    def step(self, parts: Iterable[Part]) -> Tensor:
+        """Take one step, together with the other ranks. Returns the figures, summed over parts and ranks."""
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Whole tensors named `<parameter>/<state>`, the same from every engine. Every rank calls this."""
+        return self._elementwise_state() | _state_of(self.update.whole, self._named_whole)
+
+    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
+        whole = {label: v for label, v in state.items() if label.rsplit("/", 1)[0] in self._named_whole}
+        _load_state(self.update.whole, self._named_whole, whole)
+        self._load_elementwise_state({label: v for label, v in state.items() if label not in whole})
+
+    def _elementwise_state(self) -> dict[str, Tensor]:
+        """That of `update.optimizer`. An engine that flattens it replaces this method and the next."""
+        return _state_of(self.update.optimizer, self.named)
+
+    def _load_elementwise_state(self, state: dict[str, Tensor]) -> None:
+        _load_state(self.update.optimizer, self.named, state)
+
+
+def _state_of(optimizer: Optimizer | None, named: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+    state = optimizer.state if optimizer else {}
+    return {
+        f"{name}/{key}": value
+        for name, parameter in named.items()
+        for key, value in state.get(parameter, {}).items()
+    }
+
+
+def _load_state(
+    optimizer: Optimizer | None, named: dict[str, nn.Parameter], state: dict[str, Tensor]
+) -> None:
+    if not optimizer:
+        return
+    order = {name: index for index, name in enumerate(named)}
+    nested: dict[int, dict[str, Tensor]] = {}
+    for label, value in state.items():
+        name, key = label.rsplit("/", 1)
+        if key != "step":  # fused optimizers need their state laid out like its parameter
+            value = torch.empty_like(named[name]).copy_(value)
+        nested.setdefault(order[name], {})[key] = value
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": nested})
+
+
+class Layout:
+    """The places of some parameters in one flat tensor. Each keeps its memory format."""
+
+    ALIGNMENT = 16  # elements: convolution kernels are fastest on aligned weights
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self.parameters = list(parameters)
+        self.sizes = [p.numel() + -p.numel() % self.ALIGNMENT for p in parameters]
+        self.size = sum(self.sizes)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pieces = zip(self.parameters, flat[: self.size].split(self.sizes), strict=True)
+        return [piece.as_strided(parameter.shape, parameter.stride()) for parameter, piece in pieces]
+
+    @torch.no_grad()
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        flat = self.parameters[0].new_zeros(self.size)
+        for view, tensor in zip(self.views(flat), tensors, strict=True):
+            view.copy_(tensor)
+        return flat
+
+    def new_gradient(self, extra: int = 0) -> Tensor:
+        """Zeros, into which backward passes will add the parameters' gradients, and `extra` more."""
+        flat = self.parameters[0].new_zeros(self.size + extra)
+        for parameter, view in zip(self.parameters, self.views(flat), strict=True):
+            parameter.grad = view
+        return flat
+
+
+class GradientMessage:
+    """One buffer for some parameters' gradients and a step's figures, so that they travel together."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], figures: int, device: torch.device) -> None:
+        self.buffer = (
+            Layout(parameters).new_gradient(figures) if parameters else torch.zeros(figures, device=device)
+        )
+        self.figures = self.buffer[-figures:]
+
+
+class DataParallel(Engine):
+    """Plain PyTorch with one all-reduce a step. It sets no hooks, so inner gradients cannot disturb it."""
+
+    def __init__(self, update: Update, world: World) -> None:
+        super().__init__(update, world)
+        parameters = parameters_of(update.optimizer) + parameters_of(update.whole)
+        self.message = GradientMessage(parameters, update.figures, world.device)
+
+    def step(self, parts: Iterable[Part]) -> Tensor:
+        self.message.buffer.zero_()
+        self.accumulate(parts, self.message)
+        self.world.sum(self.message.buffer)
+        for optimizer in (self.update.optimizer, self.update.whole):
+            if optimizer:
+                optimizer.step()
+        return self.message.figures.clone()
+
+
+def check_engine(settings: Settings, world: World) -> None:
+    if settings.engine == "deepspeed":
+        from dist_msml.training.engines.deepspeed import check_deepspeed
+
+        check_deepspeed(settings.deepspeed, world.device)
+
+
+def build_engine(update: Update, world: World, settings: Settings) -> Engine:
+    if settings.engine == "deepspeed" and update.optimizer:  # a head alone leaves DeepSpeed nothing to do
+        from dist_msml.training.engines.deepspeed import DeepSpeed
+
+        return DeepSpeed(update, world, settings.deepspeed)
+    return DataParallel(update, world)
