@@ -14,17 +14,18 @@ from PIL import Image, ImageOps
 from dist_msml.core.errors import UserError
 from dist_msml.core.workers import usable_cores
 from dist_msml.data import SHORTER_SIDE
-from dist_msml.data.images import load_image, square, store
+from dist_msml.data.blobs import Blob
+from dist_msml.data.images import square, store
 from dist_msml.settings import DataSettings
 
-#: A path, a PIL image, or an array [height, width] or [height, width, channels].
+#: A path, a Blob, a PIL image, or an array [height, width] or [height, width, channels].
 Picture = Any
 AHEAD = 256  # images decoded before they are asked for
 
 
 def as_list(images: Picture | Iterable[Picture]) -> list[Picture]:
     """One path or PIL image stands for a list of one. An array with four dimensions is a list already."""
-    if isinstance(images, str | os.PathLike | Image.Image):
+    if isinstance(images, str | os.PathLike | Blob | Image.Image):
         return [images]
     shape: tuple[int, ...] = getattr(images, "shape", ())
     if len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4):
@@ -56,12 +57,14 @@ def read_pictures(
 def _pixels(picture: Picture, place: int, data: DataSettings) -> np.ndarray:
     assert data.resize and data.interpolation
     size, channels, interpolation = data.resize, data.channels, data.interpolation
-    is_file = isinstance(picture, str | os.PathLike)
-    name = os.fspath(picture) if is_file else f"image {place}"
+    if isinstance(picture, str | os.PathLike):
+        picture = Blob(os.fspath(picture), os.fspath(picture))
+    name = picture.name if isinstance(picture, Blob) else f"image {place}"
     try:
-        if is_file:
-            return load_image(name, size=size, channels=channels, interpolation=interpolation)
-        content = _as_file(picture if isinstance(picture, Image.Image) else _from_array(picture, name))
+        if isinstance(picture, Blob):
+            content = picture.read()
+        else:
+            content = _as_file(picture if isinstance(picture, Image.Image) else _from_array(picture, name))
     except (OSError, ValueError) as error:
         raise UserError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
     return square(store(content, name, SHORTER_SIDE).image, size, channels, interpolation)
