@@ -1,6 +1,5 @@
 """Stopping on a signal: at once, or, while there are steps to save, at a point that all ranks agree on."""
 
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +22,7 @@ class _Interrupt(BaseException):
 class StopRequest:
     def __init__(self, world: World) -> None:
         self.world, self.received = world, False
-        self._deferring, self._pid = False, os.getpid()
+        self._deferring = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -53,8 +52,6 @@ class StopRequest:
             raise Stopped
 
     def _note(self, number: int, _frame: object) -> None:
-        if os.getpid() != self._pid:  # a forked decoding worker
-            os._exit(1)
         # Schedulers and launchers repeat a signal. Only a second Ctrl-C means "do not wait for the save".
         at_once = number == signal.SIGINT if self.received else not self._deferring
         self.received = True

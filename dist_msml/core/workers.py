@@ -1,21 +1,26 @@
 """Work on all cores. Decoding small images is bound by the interpreter, so this takes processes."""
 
+__lazy_modules__ = ["joblib.externals.loky"]
+
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
 
+from joblib.externals.loky import ProcessPoolExecutor
 from tqdm import tqdm
 
 from dist_msml.core.errors import UserError
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+WORTH_SECONDS = 1.5
+"""Less work than this is done before new processes would have gained anything."""
 
 
 def usable_cores() -> int:
@@ -25,25 +30,20 @@ def usable_cores() -> int:
 
 
 def parallel_map[Job, Result](function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-    """Yield `function(job)` in order. Jobs not yet started are dropped on an error."""
-    workers = min(usable_cores(), len(jobs))
-    if workers <= 1:
-        yield from map(function, jobs)
-        return
-    executor = _executor(workers)
-    try:
-        # Only so many jobs run ahead, so that results cannot pile up in memory behind a slow disk.
-        running: deque[Future[Result]] = deque()
-        for job in jobs:
-            running.append(executor.submit(function, job))
-            if len(running) > 8 * workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    except BrokenExecutor:
-        raise UserError("a process that was reading images was killed; is memory short?") from None
-    finally:
-        executor.shutdown(cancel_futures=True)
+    """Yield `function(job)` in order. Jobs not yet started are dropped on an error.
+
+    The first jobs run in this process, and their pace says whether the rest are worth starting workers for.
+    """
+    cores, spent = usable_cores(), 0.0
+    for done, job in enumerate(jobs):
+        left = len(jobs) - done
+        if min(cores, left) > 1 and spent >= WORTH_SECONDS / 10 and spent * left >= WORTH_SECONDS * done:
+            yield from _in_workers(function, jobs[done:], min(cores, left))
+            return
+        start = time.perf_counter()
+        result = function(job)
+        spent += time.perf_counter() - start
+        yield result
 
 
 def progress(description: str, total: int | None, unit: str = " images") -> "tqdm[Any]":
@@ -59,22 +59,51 @@ def progress(description: str, total: int | None, unit: str = " images") -> "tqd
     )
 
 
+def _in_workers[Job, Result](
+    function: Callable[[Job], Result], jobs: Sequence[Job], workers: int
+) -> Iterator[Result]:
+    with _stop_signals_blocked():
+        executor = _executor(workers)
+        running: deque[Future[Result]] = deque([executor.submit(function, jobs[0])])  # starts them all
+    try:
+        for job in jobs[1:]:
+            running.append(executor.submit(function, job))
+            # Only so many jobs run ahead, so that results cannot pile up in memory behind a slow disk.
+            if len(running) > 8 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    except BrokenExecutor:
+        raise UserError("a process that was reading images was killed; is memory short?") from None
+    finally:
+        for future in running:
+            future.cancel()
+        executor.shutdown()
+
+
 def _executor(workers: int) -> Executor:
-    # A spawned process would import the caller's script, and torch, again. Forking is safe on Linux only.
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+    if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
         return ThreadPoolExecutor(workers)
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_follow_parent)
+    # Loky's new interpreters, unlike multiprocessing's, do not run the caller's script again.
+    return ProcessPoolExecutor(workers, initializer=_follow_parent, initargs=(os.getpid(),))
 
 
-def _follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and end when it does, however it dies."""
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes started here inherit the mask, and so leave a signal to the whole group to their parent."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def wait() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
+
+def _follow_parent(parent: int) -> None:
+    """End when the parent does, however it dies."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The parent's handler is not meant for its workers.
-    threading.Thread(target=wait, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,6 +1,5 @@
 """Decoded images, cached on disk: a raw file for each shard and size, read by row."""
 
-import importlib
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -106,7 +105,6 @@ def decode_split(store: ShardStore, name: str, split: Split, decoding: Decoding)
     shards = [shard for shard in split.shards if not _is_sound(shard, decoding)]
     if not shards:
         return
-    importlib.import_module("webdataset")  # Once here, not once in each worker.
     with progress(f"decoding {name}", sum(shard.count for shard in shards)) as bar:
         # First take the shards that no other process is decoding; then wait for the rest.
         for wait in (False, True):

@@ -1,6 +1,7 @@
 """Where a data set's shards are, whether they are whole, and the images in them."""
 
 import hashlib
+import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -43,12 +44,11 @@ class ShardStore:
         return path
 
     def images(self, shard: Shard) -> Iterator[tuple[str, bytes]]:
-        """Stream the names and encoded images of `shard`. WebDataset's decoders and openers are not used."""
-        from webdataset.tariterators import tar_file_iterator
-
-        with self.verified(shard).open("rb") as file:
-            for member in tar_file_iterator(file, select_files=lambda name: name.endswith((".jpg", ".png"))):
-                yield f"{shard.file}/{member['fname']}", member["data"]
+        """Stream the names and encoded images of `shard`. Importing `webdataset` would import torch."""
+        with tarfile.open(self.verified(shard), "r:") as tar:
+            for member in tar:
+                if member.name.endswith((".jpg", ".png")) and (file := tar.extractfile(member)):
+                    yield f"{shard.file}/{member.name}", file.read()
 
     def _url(self, file: str) -> str:
         parts = urlsplit(self.location)

@@ -25,6 +25,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def two_workers(monkeypatch):
     monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(workers, "WORTH_SECONDS", 0)
 
 
 @pytest.fixture

@@ -1,14 +1,13 @@
 import hashlib
 import json
-import multiprocessing
-import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from dist_msml.core.errors import UserError
-from dist_msml.data import decoded, synthetic
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.writer import write_arrays
 from tests.data.layouts import SIDE, all_rows, pictures, put, put_tar
@@ -114,33 +113,36 @@ def test_the_cache_is_reused_and_mended(folder, cache):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_ranks_share_the_work_of_a_first_start(tmp_path, monkeypatch):
-    import webdataset  # noqa: F401  Once, not in each rank.
+RANK = """
+import os, sys
+from pathlib import Path
+from dist_msml.data import decoded, synthetic
+from dist_msml.data.dataset import open_dataset
+from tests.data.layouts import all_rows, put
 
-    def log_calls(module, name):
-        function = getattr(module, name)
+def log_calls(module, name):
+    function = getattr(module, name)
 
-        def logged(*args, **kwargs):
-            with open(tmp_path / "log", "a") as log:
-                print(name, file=log)
-            return function(*args, **kwargs)
+    def logged(*args, **kwargs):
+        with open(Path(sys.argv[1], "log"), "a") as log:
+            print(name, file=log)
+        return function(*args, **kwargs)
 
-        monkeypatch.setattr(module, name, logged)
+    setattr(module, name, logged)
 
-    def rank():
-        rows = all_rows(open_dataset("synthetic"), "train", 28, 1)
-        put(tmp_path / "seen" / str(os.getpid()), rows.tobytes())
+synthetic.CLASSES = {"train": 45}
+log_calls(synthetic, "write_arrays")
+log_calls(decoded, "_decode_shard")
+rows = all_rows(open_dataset("synthetic"), "train", 28, 1)
+put(Path(sys.argv[1], "seen", str(os.getpid())), rows.tobytes())
+"""
 
-    monkeypatch.setattr(synthetic, "CLASSES", {"train": 45})
-    log_calls(synthetic, "write_arrays")
-    log_calls(decoded, "_decode_shard")
-    ranks = [multiprocessing.get_context("fork").Process(target=rank) for _ in range(8)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    assert [process.exitcode for process in ranks] == [0] * 8
+
+def test_ranks_share_the_work_of_a_first_start(tmp_path, monkeypatch, pytestconfig):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4096")  # one core for each, and so no workers
+    command = [sys.executable, "-c", RANK, tmp_path]
+    ranks = [subprocess.Popen(command, cwd=pytestconfig.rootpath) for _ in range(8)]
+    assert [process.wait() for process in ranks] == [0] * 8
     assert (tmp_path / "log").read_text().split() == ["write_arrays", "_decode_shard", "_decode_shard"]
     assert len({path.read_bytes() for path in (tmp_path / "seen").iterdir()}) == 1
 
