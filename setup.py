@@ -24,6 +24,7 @@ setup(
         "deepspeed>=0.20.4; platform_system == 'Linux'",
         "filelock>=4.7.0",
         "fsspec>=2026.9.0",
+        "imagecodecs>=2027.1.1",
         "jinja2>=3.1.6",
         "joblib>=1.6.0",
         "matplotlib>=3.11.2",

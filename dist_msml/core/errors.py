@@ -1,6 +1,7 @@
 """Speaking to the user. A mistake ends a command with a message, not a traceback."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -16,10 +17,15 @@ class UserError(Exception):
 
 @contextmanager
 def reported_errors() -> Iterator[None]:
-    """Turn a UserError, an OS error or Ctrl-C into one message on standard error and a non-zero exit."""
+    """Turn a UserError, an OS error, a lack of memory or Ctrl-C into one message and a non-zero exit."""
     try:
         yield
-    except (UserError, OSError) as error:
+    except Exception as error:
+        if out_of_memory(error):
+            detail = f" ({error})" if str(error) else ""
+            error = UserError(f"out of memory{detail}. Free some, or give the job more, and run it again.")
+        elif not isinstance(error, UserError | OSError):
+            raise
         if int(os.environ.get("RANK", 0)):
             # Most errors strike every rank. Rank 0 speaks first, and the launcher then ends the others.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -27,6 +33,14 @@ def reported_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def out_of_memory(error: Exception) -> bool:
+    """PyTorch, the image decoders and the system say so only in words."""
+    words = r"out of memory|(can't|cannot) allocate memory|insufficient memory"
+    text = getattr(error, "strerror", None) or str(error)
+    said = isinstance(error, OSError | RuntimeError) and re.search(words, text, re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(said)
 
 
 def say(message: str) -> None:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from dist_msml.core.errors import UserError
 from dist_msml.core.files import atomic_path, cache_dir
 from dist_msml.core.workers import parallel_map, progress
-from dist_msml.data.images import check_settings, decode, square
+from dist_msml.data.images import check_settings, decode_stored, square
 from dist_msml.data.manifest import Shard, Split
 from dist_msml.data.shards import ShardStore
 
@@ -138,7 +138,7 @@ def _decode_shard(store: ShardStore, decoding: Decoding, shard: Shard) -> None:
     with atomic_path(decoding.path(shard)) as scratch, scratch.open("wb", buffering=2**20) as file:
         for name, content in store.images(shard):
             pixels = square(
-                decode(content, name)[0], decoding.size, decoding.channels, decoding.interpolation
+                decode_stored(content, name), decoding.size, decoding.channels, decoding.interpolation
             )
             checksum.update(pixels.data)
             file.write(pixels.data)

@@ -2,16 +2,22 @@
 
 import hashlib
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
+from PIL.ImageCms import ImageCmsTransform
 
-from dist_msml.core.errors import UserError, say, some
+from dist_msml.core.errors import UserError, out_of_memory, say, some
 from dist_msml.core.folders import suffix, walk
 from dist_msml.data import SHORTER_SIDE
+from dist_msml.data.appearance import opaque, to_srgb, transposition
 from dist_msml.data.blobs import Blob
+from dist_msml.data.depth import from_samples, read_deep
+from dist_msml.data.metadata import with_less_metadata
 
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "JPEG2000", "AVIF")
@@ -34,6 +40,18 @@ class Stored(NamedTuple):
     shrunk: bool = False
 
 
+class _Picture(NamedTuple):
+    """Upright, opaque and of 8 bits. Colours are corrected last, which costs less once it is shrunk."""
+
+    image: Image.Image
+    colours: ImageCmsTransform | None
+    extension: str | None
+    """That of its file, if the file needed no change."""
+
+    def corrected(self) -> Image.Image:
+        return self.colours.apply(self.image) if self.colours else self.image
+
+
 def find_images(folder: str | Path) -> list[Path]:
     """The image files under `folder`, at any depth, sorted. Other files, litter aside, are named."""
     paths = list(walk(folder))
@@ -54,44 +72,39 @@ def load_image(path: str | Path, *, size: int, channels: int, interpolation: str
     return square(stored.image, size, channels, interpolation).copy()
 
 
-def store(content: bytes, name: str, shorter_side: int) -> Stored:
+def store(source: bytes | Image.Image, name: str, shorter_side: int) -> Stored:
     """Keep a plain, small JPEG or PNG as it is. Shrink a big image to a JPEG; make any other a PNG."""
-    image, extension = decode(content, name)
+    with _blamed(name):
+        picture = _read(source) if isinstance(source, bytes) else _as_seen(source)
+    image = picture.image
     if min(image.size) > shorter_side:
         scale = shorter_side / min(image.size)
         size = (round(image.width * scale), round(image.height * scale))
-        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2.0).convert("RGB")
+        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2.0)
+        image = picture._replace(image=image).corrected().convert("RGB")
         content = _encode(image, format="JPEG", quality=95, subsampling=0)
-        return Stored(content, "jpg", decode(content, name)[0], shrunk=True)
-    if extension is None:
-        # A small image decodes twice as fast uncompressed, and takes little room either way.
-        level = 0 if image.width * image.height <= 128 * 128 else 1
-        return Stored(_encode(image, format="PNG", compress_level=level), "png", image)
-    return Stored(content, extension, image)
+        return Stored(content, "jpg", decode_stored(content, name), shrunk=True)
+    if picture.extension and isinstance(source, bytes):
+        return Stored(source, picture.extension, image)
+    image = picture.corrected()
+    # A small image decodes twice as fast uncompressed, and takes little room either way.
+    level = 0 if image.width * image.height <= 128 * 128 else 1
+    return Stored(_encode(image, format="PNG", compress_level=level), "png", image)
 
 
 def decode(content: bytes, name: str) -> tuple[Image.Image, str | None]:
-    """An upright, opaque, 8-bit grey or RGB image, and the file's extension if it was already so."""
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's is below a phone's photo.
-    try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+    """An upright, opaque, 8-bit grey or sRGB image, and the file's extension if it was already so."""
+    with _blamed(name):
+        picture = _read(content)
+        return picture.corrected(), picture.extension
+
+
+def decode_stored(content: bytes, name: str) -> Image.Image:
+    """A shard's image: the very pixels that were hashed, whatever its metadata says."""
+    with _blamed(name):
+        image = _open(content)
         image.load()
-        extension = {"JPEG": "jpg", "PNG": "png"}.get(image.format or "")
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image, extension = ImageOps.exif_transpose(image), None
-        if image.mode not in ("1", "L", "RGB") or image.has_transparency_data:
-            return _eight_bit(image), None
-        return image.convert("L") if image.mode == "1" else image, extension
-    except Image.DecompressionBombError:
-        raise UserError(f"{name} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
-    except UnidentifiedImageError:
-        cause = "is empty" if not content else "is not an image in a format that can be read"
-        raise UserError(f"{name} {cause}") from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds on damaged files.
-        raise UserError(f"{name} cannot be read: {error}") from None
+        return image.convert("L") if image.mode == "1" else image
 
 
 def square(image: Image.Image, size: int, channels: int, interpolation: str) -> np.ndarray:
@@ -121,16 +134,74 @@ def hash_pixels(image: Image.Image) -> bytes:
     return hashlib.sha256(b"%d %d " % image.size + pixels).digest()
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        top = 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
-        return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
+@contextmanager
+def _blamed(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise UserError(f"{name} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except UnidentifiedImageError as error:
+        raise UserError(f"{name} {error}") from None
+    except Exception as error:  # Decoders raise errors of many kinds on damaged files.
+        if out_of_memory(error):
+            raise MemoryError(f"while reading {name}") from None
+        raise UserError(f"{name} cannot be read: {error}") from None
+
+
+def _open(content: bytes) -> Image.Image:
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's is below a phone's photo.
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    except UnidentifiedImageError:
+        cause = "is not an image in a format that can be read" if content else "is empty"
+        raise UnidentifiedImageError(cause) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _read(content: bytes) -> _Picture:
+    try:
+        return _read_strictly(content)
+    except Exception as error:
+        if not out_of_memory(error):
+            for copy in with_less_metadata(content):
+                with suppress(UserError), _blamed("a copy"):
+                    return _read_strictly(copy)._replace(extension=None)
+        raise
+
+
+def _read_strictly(content: bytes) -> _Picture:
+    try:
+        image = _open(content)
+    except UnidentifiedImageError:
+        if deep := read_deep(content, None):
+            return _as_seen(deep)
+        raise
+    if deep := read_deep(content, image):
+        return _as_seen(deep, image)
+    return _as_seen(image)
+
+
+def _as_seen(pixels: Image.Image, header: Image.Image | None = None) -> _Picture:
+    """`header` has the metadata, if `pixels` were decoded apart from it."""
+    pixels.load()
+    image, header = pixels, header or pixels
+    if image.mode[0] in "IF":
+        image = from_samples(np.asarray(image))
+    if (turn := transposition(header)) is not None:
+        image = image.transpose(turn)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "L" else image.convert("RGB")
+        image = opaque(image).convert("L" if image.mode in ("L", "LA") else "RGB")
+    plain = image is pixels is header and image.mode in ("1", "L", "RGB")
+    if image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
+    profile = header.info.get("icc_profile")
+    if isinstance(profile, bytes) and (colours := to_srgb(profile, image.mode)):
+        return _Picture(image, colours, None)
+    extension = {"JPEG": "jpg", "PNG": "png"}.get(pixels.format or "") if plain else None
+    return _Picture(image.convert("RGB") if image.mode == "CMYK" else image, None, extension)
 
 
 def _encode(image: Image.Image, **options: object) -> bytes:

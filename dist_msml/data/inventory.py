@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.workers import parallel_map, progress, usable_cores
 from dist_msml.data.blobs import Blob, SourceClass, Spool
@@ -15,7 +13,6 @@ from dist_msml.data.images import hash_pixels, store
 from dist_msml.data.manifest import ImageClass
 
 MAX_NAMED = 20
-DARK = 16  # what 12-bit values in a 16-bit file stay below
 
 
 class StoredImage(NamedTuple):
@@ -42,7 +39,6 @@ class Inventory:
     classes: list[StoredClass] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     shrunk: int = 0
-    dark: list[str] = field(default_factory=list)
 
     def shared_images(self) -> Iterator[tuple[str, str]]:
         """Pairs of files that hold the same picture and lie in different splits."""
@@ -59,7 +55,6 @@ class _Checked(NamedTuple):
     extension: str
     converted: bytes | None
     shrunk: bool
-    dark: bool
 
 
 def take_inventory(
@@ -79,7 +74,6 @@ def take_inventory(
                 blob = spool.add(blob.name, result.converted)
             images.append(StoredImage(result.hash, "jpg" if result.extension == "jpg" else "png", blob))
             inventory.shrunk += result.shrunk
-            inventory.dark += [blob.name] * result.dark
         if images:
             inventory.classes.append(StoredClass(source.name, source.split, sorted(images)))
     next(results, None)  # Ends the workers and the bar.
@@ -111,10 +105,7 @@ def _check(blobs: list[Blob], shorter_side: int) -> list[_Checked | str]:
             results.append(f"{blob.name} cannot be read: {error.strerror or error}")
         else:
             converted = None if stored.content is content else stored.content
-            dark = converted is not None and bool(np.asarray(stored.image).max() < DARK)
-            results.append(
-                _Checked(hash_pixels(stored.image), stored.extension, converted, stored.shrunk, dark)
-            )
+            results.append(_Checked(hash_pixels(stored.image), stored.extension, converted, stored.shrunk))
     return results
 
 

@@ -120,11 +120,6 @@ def _image_notes(inventory: Inventory, options: Options) -> list[str]:
         notes.append(
             f"Images shrunk to a shorter side of {options.shorter_side} pixels: {inventory.shrunk:,}."
         )
-    if inventory.dark:
-        notes.append(
-            f"Nearly black images ({len(inventory.dark):,}): {some(inventory.dark)}. "
-            "16-bit files are read as 0 to 65,535: stretch a narrower range first."
-        )
     if pairs := [f"{first} = {second}" for first, second in inventory.shared_images()]:
         notes.append(f"Pairs of identical images in different splits, kept ({len(pairs):,}):")
         notes.append("  " + some(pairs, 20, "\n  "))

@@ -59,6 +59,8 @@ def _load(blob: Blob) -> Any:
             return _Unpickler(file, encoding="latin1").load()  # Python 2 keeps an array's bytes in a str.
         except UserError as error:
             raise UserError(f"{blob.name} {error}") from None
+        except MemoryError:
+            raise
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise damaged(blob, "a pickle", str(error) or type(error).__name__) from None
 

@@ -1,6 +1,5 @@
 """A user's images, as files, PIL images or arrays, turned into the pixels that training would see."""
 
-import io
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,16 +8,17 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile
 
 from dist_msml.core.errors import UserError
 from dist_msml.core.workers import usable_cores
 from dist_msml.data import SHORTER_SIDE
 from dist_msml.data.blobs import Blob
+from dist_msml.data.depth import OVERSHOOT, channels_last, from_samples
 from dist_msml.data.images import square, store
 from dist_msml.settings import DataSettings
 
-#: A path, a Blob, a PIL image, or an array [height, width] or [height, width, channels].
+#: A path, a Blob, a PIL image, or an array or tensor: [height, width], or with channels first or last.
 Picture = Any
 AHEAD = 256  # images decoded before they are asked for
 
@@ -30,6 +30,13 @@ def as_list(images: Picture | Iterable[Picture]) -> list[Picture]:
     shape: tuple[int, ...] = getattr(images, "shape", ())
     if len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4):
         return [images]
+    if len(shape) == 3 and shape[0] in (3, 4):
+        if _is_tensor(images):  # PyTorch puts channels first. NumPy has no such custom.
+            return [images]
+        raise UserError(
+            f"an array of shape {shape} is one image with its channels first, or {shape[0]} grey images. "
+            "Pass [array] for the one, or list(array) for the others."
+        )
     return list(images)
 
 
@@ -56,44 +63,48 @@ def read_pictures(
 
 def _pixels(picture: Picture, place: int, data: DataSettings) -> np.ndarray:
     assert data.resize and data.interpolation
-    size, channels, interpolation = data.resize, data.channels, data.interpolation
+    if _is_unread_file(picture):
+        picture = picture.filename
     if isinstance(picture, str | os.PathLike):
         picture = Blob(os.fspath(picture), os.fspath(picture))
     name = picture.name if isinstance(picture, Blob) else f"image {place}"
     try:
         if isinstance(picture, Blob):
-            content = picture.read()
-        else:
-            content = _as_file(picture if isinstance(picture, Image.Image) else _from_array(picture, name))
+            picture = picture.read()
+        elif not isinstance(picture, Image.Image):
+            picture = _from_array(picture, name)
     except (OSError, ValueError) as error:
         raise UserError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    return square(store(content, name, SHORTER_SIDE).image, size, channels, interpolation)
+    return square(store(picture, name, SHORTER_SIDE).image, data.resize, data.channels, data.interpolation)
 
 
-def _as_file(image: Image.Image) -> bytes:
-    """Without loss, so that an image in memory takes the same road as the file it came from."""
-    file, image = io.BytesIO(), ImageOps.exif_transpose(image)
-    if image.mode in ("CMYK", "F", "I"):
-        image.save(file, "TIFF", compression="raw")
-    else:
-        image.save(file, "PNG", compress_level=0)
-    return file.getvalue()
+def _is_unread_file(picture: Picture) -> bool:
+    """Whether it is fresh from `Image.open`. Its file then has the low bits that Pillow would drop."""
+    fresh = isinstance(picture, ImageFile.ImageFile) and picture.tile and not picture.tell()
+    return bool(fresh) and isinstance(picture.filename, str) and os.path.isfile(picture.filename)
+
+
+def _is_tensor(picture: Picture) -> bool:
+    return hasattr(picture, "detach")
 
 
 def _from_array(picture: Picture, name: str) -> Image.Image:
-    array = np.asarray(picture)
-    if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
+    values = picture
+    if _is_tensor(picture):
+        values = (picture.float() if picture.is_floating_point() else picture).detach().cpu()
+    array = np.asarray(values)
+    if array.ndim == 4 and len(array) == 1:
+        array = array[0]
+    array = channels_last(array)
+    shaped = array.ndim in (2, 3) and array.shape[2:] in ((), (1,), (2,), (3,), (4,))
+    if not (shaped and array.size and array.dtype.kind in "buif"):
         raise UserError(
             f"{name} ({type(picture).__name__} of shape {array.shape}) is not a path, a PIL image, "
-            "or an array [height, width] or [height, width, 1, 3 or 4]"
+            "or an array [height, width] with up to 4 channels before or after"
         )
-    if array.dtype == np.uint16 and array.ndim == 2:
-        return Image.fromarray(array)
-    top = 1 if array.dtype.kind in "fb" else 255
-    if not 0 <= array.min() <= array.max() <= top:
+    if array.dtype.kind == "f" and not array.min() >= -OVERSHOOT * max(array.max(), 0):
         raise UserError(
-            f"{name} has values from {array.min()} to {array.max()}; those of a {array.dtype} image "
-            f"run from 0 to {top}. Give it as it is, without normalising."
+            f"{name} has values from {array.min():g} to {array.max():g}; those of a float image "
+            "run from 0 to 1, or to 255. Give it as it is, without normalising."
         )
-    pixels = np.rint(array * 255.0) if top == 1 else array
-    return Image.fromarray((pixels[..., 0] if array.shape[2:] == (1,) else pixels).astype(np.uint8))
+    return from_samples(array)

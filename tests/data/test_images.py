@@ -34,7 +34,7 @@ def ordinary_files():
         "cmyk.tif": (encoded(Image.fromarray(RGB).convert("CMYK"), "TIFF"), RGB),
         "16 bit.png": (encoded(wide * 257), GREY),
         "16 bit.pgm": (encoded(wide * 257, "PPM"), GREY),
-        "dark 16 bit.tif": (encoded(wide, "TIFF"), 0 * GREY),
+        "8 bits in 16.tif": (encoded(wide, "TIFF"), GREY),
         "float.tif": (encoded(wide.astype(np.float32) / 255, "TIFF"), GREY),
         "turned.PNG": (encoded(np.rot90(RGB), exif=turned), RGB),
         "turned.tif": (encoded(np.rot90(RGB), "TIFF", exif=turned), RGB),

@@ -127,8 +127,8 @@ def test_files_pil_images_and_arrays_agree(trained, photos, tmp_path):
     assert classifier.probabilities(array).shape == (1, 3)
     assert classifier.probabilities(np.stack([array] * 2)).shape == (2, 3)
     assert classifier.predict([]) == []
-    with pytest.raises(UserError, match=r"(?s)image 0 .*shape \(3, 32, 32\).*image 2 has values.*gone.png"):
-        classifier.predict([np.zeros((3, 32, 32)), array, array / 2, tmp_path / "gone.png"])
+    with pytest.raises(UserError, match=r"(?s)image 0 .*shape \(5, 32, 32\).*image 2 has values.*gone.png"):
+        classifier.predict([np.zeros((5, 32, 32)), array, array - 200.0, tmp_path / "gone.png"])
 
 
 def test_many_queries_keep_their_order(trained, photos):
