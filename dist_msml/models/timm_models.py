@@ -1,6 +1,7 @@
 """Backbones from timm, with their pretrained weights and their own preprocessing."""
 
 import difflib
+import re
 from collections import OrderedDict
 from statistics import fmean
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 import timm
 from torch import nn
 
-from dist_msml.core.errors import UserError
-from dist_msml.models.weights import Weights
+from dist_msml.core.errors import UserError, out_of_memory
+from dist_msml.models.weights import COUNTER, State, Weights, misplaced
 from dist_msml.settings import DataSettings, ModelSettings
+
+#: The only tensors that tell some vision transformers from others.
+VIT_VARIANTS = re.compile(r"(cls|dist|reg|register)_token|norm_pre\.")
 
 
 class TimmModel:
@@ -82,19 +86,42 @@ class TimmModel:
             ) from None
 
     def _from_file(self, weights: Weights, options: dict[str, Any]) -> nn.Module:
-        # timm adapts the file to the image size and channels. It overlooks missing tensors whenever it drops
-        # a classifier, so the classifier is dropped here, and timm is told that there was none.
+        """timm adapts each candidate to the image size and channels, and translates its authors' names."""
+        wanted = {key for key in self._create(False, options).state_dict() if not key.endswith(COUNTER)}
+        prefixes = weights.prefixes(wanted)
+        if not wanted <= weights.under(prefixes[0]).keys():
+            prefixes = list(dict.fromkeys(prefixes + weights.containers(len(wanted) // 2)))
+        states = {prefix: self._without_heads(weights.under(prefix), wanted) for prefix in prefixes}
+        models, causes = {}, []
+        for prefix, state in states.items():
+            try:
+                models[prefix] = self._filled(state, options)
+            except (RuntimeError, LookupError, ValueError) as error:
+                if out_of_memory(error):
+                    raise
+                causes.append(f"under {prefix[:-1]}, {_brief(error)}" if prefix else _brief(error))
+        if not models:
+            raise weights.misfit(self.name, causes[0])
+        prefix = weights.choose({prefix: model.state_dict() for prefix, model in models.items()}, self.name)
+        weights.report(prefix, states[prefix], self.name)
+        return models[prefix]
+
+    def _without_heads(self, state: State, wanted: set[str]) -> State:
+        if wanted <= state.keys():
+            # A surplus within the backbone is for timm to convert, or else to refuse.
+            kept = wanted.union(misplaced(state, wanted), filter(VIT_VARIANTS.match, state))
+            return {key: value for key, value in state.items() if key in kept}
         names = self.card.classifier or ()
         heads = tuple(f"{head.split('.')[0]}." for head in ([names] if isinstance(names, str) else names))
-        kept = set(self._create(False, options).state_dict())  # a head may hold the last norm, too
-        state = {key: v for key, v in weights.tensors.items() if key in kept or not key.startswith(heads)}
+        # A head may hold the last norm, too.
+        return {key: value for key, value in state.items() if key in wanted or not key.startswith(heads)}
+
+    def _filled(self, state: State, options: dict[str, Any]) -> nn.Module:
         if not state:
-            raise weights.misfit(self.name, "it holds no weights for the backbone")
-        card = {"state_dict": state, "num_classes": 0, "label_offset": 0}
-        try:
-            model = self._create(True, options | {"pretrained_cfg_overlay": card})
-        except (RuntimeError, KeyError, ValueError) as error:
-            raise weights.misfit(self.name, _brief(error)) from None
+            raise ValueError("it holds no weights for the backbone")
+        # timm overlooks missing tensors whenever it drops a classifier, so it is told that there was none.
+        card = {"state_dict": dict(state), "num_classes": 0, "label_offset": 0}
+        model = self._create(True, options | {"pretrained_cfg_overlay": card})
         del model.pretrained_cfg["state_dict"]  # type: ignore[union-attr, operator]  # a second copy of the weights
         return model
 
