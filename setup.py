@@ -21,6 +21,7 @@ setup(
     },
     install_requires=[
         "aiohttp>=3.14.5",
+        "chardet>=7.9.0",
         "deepspeed>=0.20.4; platform_system == 'Linux'",
         "filelock>=4.7.0",
         "fsspec>=2026.9.0",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from dist_msml.core.errors import UserError, reported_errors, say
 from dist_msml.core.process import tune_process
+from dist_msml.importers.reading import Reading, add_reading_options
 
 if TYPE_CHECKING:
     from dist_msml.inference.classifier import Classifier
@@ -35,6 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--trust-code", action="store_true", help="let a saved classifier import its own method or backbone"
     )
+    add_reading_options(parser)
     arguments = parser.parse_intermixed_args(argv)
     overrides = [word for word in arguments.words if re.match(r"[\w.]+=", word) and not os.path.exists(word)]
     tune_process()
@@ -75,7 +77,7 @@ def _classifier(arguments: argparse.Namespace, overrides: list[str]) -> "Classif
         raise UserError("give the labelled images with --support DIR, in a folder for each class")
     from dist_msml.importers.support import read_support
 
-    support = {} if saved else read_support(Path(arguments.support))
+    support = {} if saved else read_support(Path(arguments.support), Reading.take(vars(arguments)))
     from dist_msml.inference.classifier import (  # torch takes seconds to import
         Classifier,
         check_writable,

@@ -1,5 +1,7 @@
 """Turn images into a data set to train on: WebDataset shards and a manifest."""
 
+__lazy_modules__ = ["dist_msml.importers.importer", "dist_msml.importers.locating"]
+
 import argparse
 import math
 import signal
@@ -8,6 +10,10 @@ from pathlib import Path
 
 from dist_msml.core.errors import reported_errors
 from dist_msml.data import SHORTER_SIDE, SPLITS
+from dist_msml.importers.benchmarks import BENCHMARKS
+from dist_msml.importers.importer import Options, prepare
+from dist_msml.importers.locating import names_benchmark
+from dist_msml.importers.reading import Reading, add_reading_options, positive
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -17,14 +23,15 @@ def build_parser() -> argparse.ArgumentParser:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="class folders, split folders, images with CSV lists, pickles, Parquet files or WebDataset "
-        "shards, also in a zip or tar; or omniglot or mini-imagenet, to download that set",
+        help="class folders, split folders, images with lists (CSV, text, JSON), pickles, .npz, Parquet "
+        "files or WebDataset shards, also in a zip or tar; or a benchmark's name, to download it",
     )
     add("--out", type=Path, required=True, metavar="DIR", help="where to write the data set")
     add("--name", help="its name in results (default: the source's)")
     add("--overwrite", action="store_true", help="replace a different data set in DIR")
 
     add = parser.add_argument_group("splits").add_argument
+    add("--benchmark", choices=BENCHMARKS, help="SOURCE is a copy of this: give it the published split")
     add("--seed", type=int, default=0, help="of the split by class (default: 0)")
     add(
         "--fractions",
@@ -43,17 +50,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--split-by-class", action="store_true", help="drop the source's splits, and split by class")
     add("--separate-labels", action="store_true", help="equal labels in two splits are different classes")
 
+    add_reading_options(parser)
+
     add = parser.add_argument_group("classes and images").add_argument
-    add(
-        "--class-level",
-        type=positive,
-        metavar="N",
-        help="in nested folders, level N (from 1) names the class",
-    )
     add(
         "--rotations",
         action=argparse.BooleanOptionalAction,
-        help="make four classes of each, by quarter turns (default: for Omniglot only)",
+        help="make four classes of each, by quarter turns (default: only where a benchmark does)",
     )
     add(
         "--shorter-side",
@@ -66,12 +69,6 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = build_parser()
     args = vars(parser.parse_args(argv))
@@ -79,10 +76,12 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--fractions cannot be negative, or all zero")
     sources, out = args.pop("sources"), args.pop("out").expanduser()
     class_lists = {split: path for split in SPLITS if (path := args.pop(f"{split}_classes"))}
-    from dist_msml.importers.detect import Reading
-    from dist_msml.importers.importer import Options, prepare
-
-    args["reading"] = Reading(args.pop("class_level"))
+    own_split = class_lists or fractions or args["split_by_class"] or args["separate_labels"]
+    if args["benchmark"] and own_split:
+        parser.error("--benchmark gives the published split: leave out the other options for splits")
+    if not args["benchmark"] and len(sources) == 1 and names_benchmark(sources[0], out):
+        args["benchmark"] = sources[0]
+    args["reading"] = Reading.take(args)
 
     # Ending by an exception, as Ctrl-C does, removes what is half made.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

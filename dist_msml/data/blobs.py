@@ -22,8 +22,12 @@ class Blob(NamedTuple):
     path: str
     offset: int = 0
     size: int | None = None
+    content: bytes | None = None
+    """The bytes themselves, where they must outlive a scratch file."""
 
     def read(self) -> bytes:
+        if self.content is not None:
+            return self.content
         with open(self.path, "rb") as file:
             size = os.fstat(file.fileno()).st_size if self.size is None else self.size
             check_file_size(self.name, size)

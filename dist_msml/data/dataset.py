@@ -96,10 +96,10 @@ def _prepared_folder(path: Path) -> Path:
             f"{folder} is not a prepared data set: it has no {MANIFEST}. Prepare it with\n"
             f"  python -m dist_msml.prepare {quoted} --out DIR\nand use DIR instead."
         )
-    source = folder.name if folder.name in ("omniglot", "mini-imagenet") else "SOURCE"
     raise UserError(
         f"there is no data set at {folder}. Prepare one with\n"
-        f"  python -m dist_msml.prepare {source} --out {quoted}"
+        f"  python -m dist_msml.prepare SOURCE --out {quoted}\n"
+        "where SOURCE is your images, or the name of a benchmark to download."
     )
 
 

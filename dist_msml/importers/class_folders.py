@@ -1,45 +1,45 @@
-"""Layouts in which a folder names the class: plain, under split folders, and Omniglot's."""
+"""Layouts in which a folder names the class: plain, and under split folders."""
 
 import os
 import re
+import shlex
 from collections import defaultdict
 
 from dist_msml.core.errors import UserError
-from dist_msml.importers.found import SPLIT_NAMES, Found, shared_depth, split_in
+from dist_msml.importers.found import (
+    CONTAINER,
+    SPLIT_NAMES,
+    UNLABELLED,
+    Found,
+    class_part,
+    shared_depth,
+    split_in,
+    without_split,
+)
+from dist_msml.importers.reading import Reading
 from dist_msml.importers.tree import Files, Folder
 
-OMNIGLOT_CHARACTERS = 1623
-OMNIGLOT_VAL = {"Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)"}
-OMNIGLOT_TEST = {
-    *("Kannada", "Keble", "Malayalam", "Manipuri", "Mongolian", "Old_Church_Slavonic_(Cyrillic)"),
-    *("Oriya", "Sylheti", "Syriac_(Serto)", "Tengwar", "Tibetan", "ULOG"),
-}
+SplitFolders = dict[tuple[str, str], Files]
+"""The folders in each split of each data set."""
+
+PREVIEWS = re.compile(r"(?i)_?(thumbs?|thumbnails?|previews?)")
+MANY_CLASSES = 5
 
 
-def read_omniglot(images: Files) -> Found | None:
-    """`<Alphabet>/characterNN/*.png`, under the split of Vinyals et al., with four rotations."""
-    characters = [f for f in images if len(f) > 1 and re.fullmatch(r"character\d\d", f[-1])]
-    if 2 * len(characters) < len(images) or all(_vinyals_split(*f[-2:]) == "train" for f in characters):
-        return None
-    found = Found("Omniglot, with the Vinyals split", name="omniglot", rotations=4)
-    for folder in characters:
-        drawings = found.images(_vinyals_split(*folder[-2:]), "/".join(folder[-2:]))
-        # The official "small" zips repeat drawings of images_background.
-        known = {os.path.basename(blob.name) for blob in drawings}
-        drawings.extend(blob for blob in images[folder] if os.path.basename(blob.name) not in known)
-    if len(found.classes) != OMNIGLOT_CHARACTERS:
-        found.notes.append(
-            f"These are {len(found.classes):,} of Omniglot's {OMNIGLOT_CHARACTERS:,} characters. "
-            "Published results use both images_background and images_evaluation."
-        )
-    return found
+def has_class_folders(images: Files) -> bool:
+    """Whether the folders tell images apart by more than their split, as train/ and test_images/ do not."""
+    depth = shared_depth(images)
+    names = {
+        class_part(folder[depth:]) for folder in images if not UNLABELLED.fullmatch("".join(folder[-1:]))
+    }
+    return len({name for name in names if name and not CONTAINER.fullmatch(without_split(name[-1]))}) > 1
 
 
-def read_split_folders(images: Files, class_level: int | None) -> Found | None:
+def split_folders(images: Files) -> SplitFolders:
     """`<split>/<class>/*`, or `<class>/<split>/*`, where there are at least two splits."""
     depth = shared_depth(images)
     inverted = all(len(f) > depth + 1 and f[-1].lower() in SPLIT_NAMES for f in images)
-    splits: dict[str, Files] = defaultdict(lambda: defaultdict(list))
+    splits: SplitFolders = defaultdict(lambda: defaultdict(list))
     parents, unlabelled, plainly_named = set(), set(), False
     for folder, blobs in images.items():
         parts = (folder[-1], *folder[depth:-1]) if inverted else folder[depth:]
@@ -50,61 +50,124 @@ def read_split_folders(images: Files, class_level: int | None) -> Found | None:
         if len(inner) > 1 and SPLIT_NAMES.get(inner[0].lower()) == split:  # mini_train.zip holding train/.
             inner = inner[1:]
         if inner:
-            splits[split][inner] += blobs
+            origin = "/".join(filter(None, map(without_split, parts[: at + 1])))
+            splits[origin, split][inner] += blobs
             parents.add(parts[:at])
             plainly_named |= parts[at].lower() in SPLIT_NAMES
-        elif parts[at].lower() in SPLIT_NAMES:  # Either a test folder without labels, or a class of trains.
+        elif CONTAINER.fullmatch(
+            without_split(parts[at])
+        ):  # A test folder without labels, or a class of trains.
             unlabelled.add((parts[:at], split))
-    if len({*splits, *(split for parent, split in unlabelled if parent in parents)}) < 2:
-        return None
+    if len({*(split for _, split in splits), *(s for parent, s in unlabelled if parent in parents)}) < 2:
+        return {}
     if not plainly_named and 2 * sum(map(len, splits.values())) < len(images):  # `bullet train`, `test tube`.
-        return None
+        return {}
+    return splits
+
+
+def read_split_folders(splits: SplitFolders, reading: Reading) -> Found:
     found = Found("split folders of class folders")
-    for split, folders in splits.items():
-        _add_classes(found, split, _unwrapped(folders), class_level)
+    for (origin, split), folders in splits.items():
+        name = next(iter(folders))[-1]
+        # For loaders that need class folders, unlabelled images are put in test/test/ or test/unknown/.
+        lone = len(folders) == 1 and name not in reading.keep
+        if not (lone and (name.lower() == "unknown" or CONTAINER.fullmatch(without_split(name)))):
+            _add_classes(found, split, folders, reading, origin)
     return found
 
 
-def read_class_folders(images: Files, class_level: int | None) -> Found:
+def read_class_folders(images: Files, reading: Reading) -> Found:
     """`<class>/*`, possibly nested. Classes of one name in several sources are one class."""
     sources: dict[Folder, Files] = defaultdict(dict)
     for folder, blobs in images.items():
         sources[folder[:1]][folder] = blobs
     found = Found("class folders")
-    for folders in sources.values():
-        _add_classes(found, None, _unwrapped(folders), class_level)
+    for source, folders in sources.items():
+        _add_classes(found, None, folders, reading, "".join(source))
     return found
 
 
-def _unwrapped(folders: Files) -> Files:
-    """Drop the outer folders that hold every class, and any image lying loose beside the classes."""
-    depth = shared_depth(folders)
-    if len(folders) == 1:
-        return {folder[-1:]: blobs for folder, blobs in folders.items() if folder}
-    return {folder[depth:]: blobs for folder, blobs in folders.items() if folder[depth:]}
+def empty_folders(everything: Files, images: Files, found: Found) -> list[str]:
+    """The folders that lie beside a class's, and have no image anywhere in them."""
+    used = {blob for c in found.classes.values() for blob in c.images}
+    classes = [folder for folder, blobs in images.items() if blobs[0] in used]
+    depth = shared_depth(classes)
+    parents = {folder[:level] for folder in classes for level in range(max(depth, 1), len(folder))}
+    filled = {folder[:level] for folder in images for level in range(len(folder) + 1)}
+    return ["/".join(folder) for folder in everything if folder[:-1] in parents and folder not in filled]
 
 
-def _add_classes(found: Found, split: str | None, folders: Files, class_level: int | None) -> None:
-    if not class_level:
-        _check_no_hidden_splits(folders)
+def _add_classes(found: Found, split: str | None, folders: Files, reading: Reading, origin: str) -> None:
+    depth = min(shared_depth(folders), max(map(len, folders)) - 1)
+    folders = {f: blobs for f, blobs in folders.items() if not _is_no_class(f, depth, folders, reading)}
+    folders = _unwrapped(folders, found)
+    if level := reading.class_level:
+        for folder, blobs in folders.items():
+            if len(folder) >= level:
+                found.add(split, folder[level - 1], blobs, origin)
+            else:
+                found.loose += blobs
+        return
+    _check_no_hidden_splits(folders)
+    _check_all_labelled(folders, reading)
     for folder, blobs in folders.items():
-        if class_level:
-            if len(folder) >= class_level:
-                found.images(split, folder[class_level - 1]).extend(blobs)
-            continue
         for level in range(1, len(folder)):
             if folder[:level] in folders:
                 raise UserError(
                     f"'{'/'.join(folder[:level])}' holds images, and so does '{'/'.join(folder)}' inside it. "
                     f"Say which is the class: --class-level {level} for the outer folder, "
-                    f"or --class-level {len(folder)} for the inner one."
+                    f"or --class-level {len(folder)} for the inner one. "
+                    f"To leave the inner one out, add --ignore {shlex.quote(folder[level])}."
                 )
-        found.images(split, "/".join(folder)).extend(blobs)
+        found.add(split, "/".join(folder), blobs, origin)
         if len(folder) > 1 and not found.notes:
             found.notes.append(
                 f"Each innermost folder, such as '{'/'.join(folder)}', is a class. "
                 "To join them by the name of one level of folders, use --class-level."
             )
+
+
+def _is_no_class(folder: Folder, depth: int, folders: Files, reading: Reading) -> bool:
+    """Whether its name says that it holds unlabelled images, or small copies of those beside it."""
+    if not folder or any(name in reading.keep for name in folder):
+        return False
+    previews = PREVIEWS.fullmatch(folder[-1]) and (folder[:-1] in folders or "nail" in folder[-1])
+    return bool(previews) or any(map(UNLABELLED.fullmatch, folder[depth:]))
+
+
+def _unwrapped(folders: Files, found: Found) -> Files:
+    """Drop the outer folders that hold every class, and any image lying loose beside the classes."""
+    if len(folders) == 1:
+        return {folder[-1:]: blobs for folder, blobs in folders.items() if folder}
+    depth = shared_depth(folders)
+    inner = {folder[depth:]: blobs for folder, blobs in folders.items()}
+    if loose := inner.pop((), None):
+        found.loose += loose
+        if len(inner) > 1 and next(iter(inner))[: shared_depth(inner)] not in inner:
+            return _unwrapped(inner, found)
+    return inner
+
+
+def _check_all_labelled(folders: Files, reading: Reading) -> None:
+    """A test/ among the classes, or a folder beside the one that holds them all, may be no class."""
+    flat = [folder[0] for folder in folders if len(folder) == 1]
+    holders = {folder[0] for folder in folders if len(folder) > 1}
+    doubtful = [
+        name for name in flat if name.lower() in ("test", "testing", "test_images", "predict", "query")
+    ]
+    if "train" in flat:
+        doubtful = []
+    if len(holders) == 1 and not holders & set(flat):
+        many = len(folders) - len(flat) >= max(MANY_CLASSES, 2 * len(flat))
+        doubtful = flat if many or CONTAINER.fullmatch(without_split(*holders)) else doubtful
+    if doubtful := [name for name in doubtful if name not in reading.keep]:
+        keep, ignore = (
+            " ".join(f"--{o} {shlex.quote(name)}" for name in doubtful) for o in ("keep", "ignore")
+        )
+        raise UserError(
+            f"{os.path.dirname(folders[doubtful[0],][0].name)} may be a class, or hold unlabelled images. "
+            f"Say which: {keep} for a class, or {ignore} to leave it out."
+        )
 
 
 def _check_no_hidden_splits(folders: Files) -> None:
@@ -117,9 +180,3 @@ def _check_no_hidden_splits(folders: Files) -> None:
             f"'{'/'.join(named[:-1])}' is named like a split, and '{'/'.join(other[:-1])}' is not. "
             f"Name them train, val and test; or add --class-level {len(named)} to split their classes anew."
         )
-
-
-def _vinyals_split(alphabet: str, character: str) -> str:
-    if alphabet in OMNIGLOT_TEST or (alphabet == "Gurmukhi" and int(character[-2:]) >= 42):
-        return "test"
-    return "val" if alphabet in OMNIGLOT_VAL else "train"

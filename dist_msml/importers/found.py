@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import takewhile
 
+from dist_msml.core.errors import UserError, some
 from dist_msml.data.blobs import Blob, SourceClass
 from dist_msml.importers.tree import Files, Folder, clean_name
 
@@ -16,6 +19,17 @@ SPLIT_WORDS = {
 }
 #: Also what a whole name may be. Inside a longer name, `base` and `novel` say nothing.
 SPLIT_NAMES = SPLIT_WORDS | {"base": "train", "novel": "test"}
+#: A folder or a label that says that its images have no class.
+UNLABELLED = re.compile(
+    r"(?i)[\W_]*(un(label+ed|sorted|classified|categori[sz]ed|annotated)|no[ _-]?labels?|not[ _-]label+ed"
+    r"|to[ _-]?(sort|label|classify|predict))([ _-]?(images?|imgs|photos|data|\d+))?"
+)
+#: What a folder that merely holds images is called, once any word for a split is taken away.
+CONTAINER = re.compile(
+    r"(?i)(images?|imgs?|jpe?gs?|jpegimages|pngs?|photos|pictures|data|label+ed"
+    r"|(.*[ _-])?(images?|part|batch|chunk|shard)[ _-]?\d+)?"
+)
+_SPLIT_WORD = re.compile(rf"(?i)(?<![^\W\d_])({'|'.join(SPLIT_NAMES)})\d*(?![^\W\d_])")
 
 
 @dataclass
@@ -27,6 +41,39 @@ class Found:
     notes: list[str] = field(default_factory=list)
     name: str | None = None
     rotations: int = 1
+    loose: list[Blob] = field(default_factory=list)
+    """Images that lie beside the class folders."""
+    empty: list[str] = field(default_factory=list)
+    """Folders without images that lie beside the class folders."""
+    _parts: dict[tuple[str, str | None, str], list[Blob]] = field(default_factory=dict)
+
+    def add(self, split: str | None, label: str, images: list[Blob], origin: str) -> None:
+        """Add to a class. `origin` tells apart the data sets of one source."""
+        self.images(split, label).extend(images)
+        self._parts.setdefault((origin, split, label), []).extend(images)
+
+    def settle_sets(self, sets: str | None) -> None:
+        """A name means one class wherever it stands. A number does so only within its own data set."""
+        origins = list(dict.fromkeys(origin for origin, _, _ in self._parts))
+        if len(origins) < 2 or sets == "join":
+            return
+        paths = {origin: tuple(origin.split("/")) for origin in origins}
+        depth = min(shared_depth(paths.values()), min(map(len, paths.values())) - 1)
+        names = {origin: "/".join(path[depth:]).strip("/") for origin, path in paths.items()}
+        if sets == "separate":
+            self.classes = {}
+            for (origin, split, label), images in self._parts.items():
+                self.images(split, f"{names[origin]}/{label}".lstrip("/")).extend(images)
+            return
+        users: dict[str, list[str]] = defaultdict(list)
+        for origin, label in dict.fromkeys((origin, label) for origin, _, label in self._parts):
+            users[label] += [names[origin] or "."] if is_numbered(label) else []
+        if shared := [label for label, where in users.items() if len(where) > 1]:
+            raise UserError(
+                f"{some(users[shared[0]], separator=' and ')} each have classes numbered {some(shared, 3)}. "
+                "Say what that means: --sets separate if they are different data sets, each with its own "
+                "numbers, or --sets join if they are parts of one."
+            )
 
     def images(self, split: str | None, label: str) -> list[Blob]:
         """The images of a class, to add to."""
@@ -40,6 +87,29 @@ def split_in(name: str) -> str | None:
     """The split that a name such as `Validation`, `seg_train` or `test-00001.parquet` speaks of."""
     words = [SPLIT_WORDS[word] for word in re.findall(r"[^\W\d_]+", name.lower()) if word in SPLIT_WORDS]
     return words[-1] if words else SPLIT_NAMES.get(os.path.splitext(name)[0].lower())
+
+
+def without_split(name: str) -> str:
+    """`seg_train` as `seg`, and `train2017` as nothing."""
+    return _SPLIT_WORD.sub("", name).strip(" _-./")
+
+
+def class_part(folder: Folder) -> Folder:
+    """A path without the outer and inner folders that only name a split or hold images."""
+    named = [i for i, name in enumerate(folder) if not CONTAINER.fullmatch(without_split(name))]
+    return folder[named[0] : named[-1] + 1] if named else folder[-1:]
+
+
+def is_numbered(label: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(c|cls|class|label|category|id)?[ _-]?\d+", label))
+
+
+@lru_cache(maxsize=1024)
+def set_of(path: str) -> str:
+    """The data set that a file is part of: its path, without what names a split or numbers a shard."""
+    *folders, name = path.split("/")
+    name = re.sub(r"-of-|-[0-9a-f]{8,}|\d+", "", name.partition(".")[0])
+    return "/".join(filter(None, map(without_split, [*folders, name])))
 
 
 def innermost_split(names: Iterable[str]) -> str | None:

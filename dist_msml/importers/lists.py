@@ -1,105 +1,102 @@
-"""Lists of images with their labels, and lists of classes, as people and spreadsheets save them."""
+"""From lists of images, and lists of classes, to classes."""
 
-import csv
-import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Collection
+from itertools import chain
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.folders import suffix
 from dist_msml.data.blobs import Blob
 from dist_msml.data.images import IMAGE_SUFFIXES
-from dist_msml.importers.found import SPLIT_WORDS, Found, shared_depth
-from dist_msml.importers.tree import Files, Folder, clean_name
+from dist_msml.importers import columns
+from dist_msml.importers.found import (
+    SPLIT_NAMES,
+    UNLABELLED,
+    Found,
+    class_part,
+    is_numbered,
+    set_of,
+    shared_depth,
+)
+from dist_msml.importers.sheets import cell, parse_json, read_text
+from dist_msml.importers.tables import Row, Table, find_table, first_columns
+from dist_msml.importers.tree import JSON_SUFFIXES, Files, Folder, clean_name
 
-# Headers in order of preference, in lower case and without separators.
-FILE_HEADERS = ("filename", "filepath", "imagepath", "path", "imagename", "file", "image", "imageid", "id")
-LABEL_HEADERS = ("label", "classname", "class", "labels", "category", "classid", "wnid", "species")
-SPLIT_HEADERS = ("split", "subset", "set", "partition")
-DELIMITERS = ",;\t|"
-HEADER_SEARCH_ROWS = 20
-
-
-class Row(NamedTuple):
-    line: int
-    file: str
-    label: str
-    split: str | None
-
-
-class Table(NamedTuple):
-    """A list of images whose header has been found."""
-
-    blob: Blob
-    split: str | None
-    delimiter: str
-    header_line: int
-    columns: tuple[int, int, int | None]
-    """Of the file, the label and, if there is one, the split."""
-
-    def rows(self) -> Iterator[Row]:
-        for line, cells in _cells(self.blob, _text(self.blob), self.delimiter):
-            if line <= self.header_line:
-                continue
-            file, label, split = (cells[i] if i is not None and i < len(cells) else "" for i in self.columns)
-            if _header(file) in FILE_HEADERS and _header(label) in LABEL_HEADERS:
-                continue  # The header again, where lists were joined.
-            if not file or not label:
-                raise UserError(
-                    f"{self.blob.name}, line {line}: the {'label' if file else 'file name'} is empty"
-                )
-            if self.columns[2] is not None and split.lower() not in SPLIT_WORDS:
-                raise UserError(
-                    f"{self.blob.name}, line {line}: the split '{split}' is not train, val or test"
-                )
-            yield Row(line, file, label, SPLIT_WORDS.get(split.lower(), self.split))
+__all__ = ["ImageIndex", "choose_labels", "find_table", "read_class_list", "read_tables"]
 
 
-def find_table(blob: Blob, split: str | None) -> Table | None:
-    """`blob` as a list of images, if it has a header with a file column and a label column."""
-    text = _text(blob)
-    for delimiter in DELIMITERS:
-        for line, cells in islice(_cells(blob, text, delimiter), HEADER_SEARCH_ROWS):
-            names = [_header(cell) for cell in cells]
-            file, label, part = (
-                next((names.index(header) for header in headers if header in names), None)
-                for headers in (FILE_HEADERS, LABEL_HEADERS, SPLIT_HEADERS)
+def choose_labels(tables: list[Table], wanted: str | None, guess: bool) -> None:
+    """Give each table its label column. A competition's test part gets none."""
+    if wanted:
+        for table in tables:
+            table.label = columns.chosen_column(table.header, wanted)
+        if tables and not any(table.label for table in tables):
+            raise columns.no_such_column(tables[0].blob.name, wanted, tables[0].header)
+        return
+    tests = [set(table.header) for table in tables if table.split == "test"]
+    taken: list[str] = []
+    for table in sorted(tables, key=lambda table: (not table.label, -len(table.header))):
+        if not table.label and guess:
+            table.join_one_hot()
+        if not table.label:
+            others = table.others()
+            # What the test part withholds is the label.
+            withheld = next((set(others) - test for test in tests if test < set(table.header)), set(others))
+            others = {name: values for name, values in others.items() if name in withheld}
+            table.label = next((name for name in taken if name in others), None)
+            # An only column is the label even where no value repeats, as in a one-shot support set.
+            only = next(iter(others)) if len(others) == 1 else ""
+            sure = only.isdigit() or (
+                guess and not taken and not columns.NO_LABEL.fullmatch(columns.plain(only))
             )
-            if file is not None and label is not None and "probability" not in names:  # Not predictions.
-                return Table(blob, split, delimiter, line, (file, label, part))
-    return None
+            if not table.label and sure:
+                table.label = only
+            elif not table.label:
+                table.label = columns.label_column(others, table.blob.name, guess and not taken)
+        taken += [table.label] if table.label else []
 
 
-def read_tables(tables: list[Table], images: Files) -> Found:
+def read_tables(tables: list[Table], images: Files, index: "ImageIndex | None" = None) -> Found:
+    """A table without a label column takes each image's label from its folder."""
     found = Found(f"images listed in {some(os.path.basename(table.blob.name) for table in tables)}")
-    index = _ImageIndex(images)
-    listed: dict[Blob, list[Blob]] = {}
+    index = index or ImageIndex(images)
+    listed: dict[Blob, tuple[str | None, str]] = {}
     missing: list[str] = []
     repeats = 0
     for table in tables:
         found.read.append(table.blob)
-        before = len(listed) + len(missing) + repeats
-        for row in table.rows():
-            matches = index.find(row)
+        if not table.lines:
+            raise UserError(f"{table.blob.name} lists no images")
+        entries = []
+        for row in _labelled(table, found):
+            matches = index.find(row, table.blob)
             where = f"{table.blob.name}, line {row.line}"
             if len(matches) > 1:
                 raise UserError(f"{where}: {row.file} could be any of {some(b.name for b in matches)}")
-            members = found.images(row.split, row.label)
-            if not matches:
+            if matches:
+                entries.append((row, matches[0]))
+            else:
                 missing.append(f"{row.file} ({where})")
-            elif matches[0] not in listed:
-                listed[matches[0]] = members
-                members.append(matches[0])
-            elif listed[matches[0]] is members:
+        labels = [row.label for row, _ in entries]
+        folders = [index.folder_label(blob) for _, blob in entries]
+        # Numbers often start again in each list. The folders that they stand for name the classes better.
+        numbers = all(map(is_numbered, set(labels))) and len(set(folders)) > 1
+        if not table.label or (numbers and columns.same_groups(labels, folders)):
+            labels = folders
+        origin = set_of(table.blob.name)
+        for (row, blob), label in zip(entries, labels, strict=True):
+            if blob not in listed:
+                listed[blob] = (row.split, label)
+                found.add(row.split, label, [blob], origin)
+            elif listed[blob] == (row.split, label):
                 repeats += 1
             else:
-                raise UserError(f"{where}: {matches[0].name} is already listed, in another class or split")
-        if len(listed) + len(missing) + repeats == before:
-            raise UserError(f"{table.blob.name} lists no images")
+                raise UserError(
+                    f"{table.blob.name}, line {row.line}: {blob.name} is already listed, "
+                    "in another class or split"
+                )
     if missing:
         raise UserError(
             f"{len(missing):,} of the listed images cannot be found:\n  " + some(missing, 10, "\n  ")
@@ -109,24 +106,53 @@ def read_tables(tables: list[Table], images: Files) -> Found:
     return found
 
 
+def _labelled(table: Table, found: Found) -> list[Row]:
+    """The rows, but for those marked as having no label, and for a test part whose labels are withheld."""
+    rows = list(table.rows())
+    if not table.label:
+        return rows
+    labels = {row.label for row in rows}
+    marks = {label for label in labels if UNLABELLED.fullmatch(label) or label in ("NaN", "nan", "#N/A")}
+    marks |= {"-1"} if labels != {"-1", "1"} else set()
+    withheld = {row.label for row in rows if row.split == "test"} <= {"", "?", "-1"}
+    kept = [row for row in rows if row.label not in marks and not (withheld and row.split == "test")]
+    for row in kept:
+        if not row.label:
+            raise UserError(f"{table.blob.name}, line {row.line}: the label is empty")
+        if re.fullmatch(r"\[.*, .*\]", row.label):
+            raise UserError(f"{table.blob.name}, line {row.line}: {row.label} is more than one label")
+    if len(kept) < len(rows):
+        found.notes.append(f"Rows of {table.blob.name} without a label, left out: {len(rows) - len(kept):,}.")
+    return kept
+
+
 def read_class_list(blob: Blob, known: Collection[str]) -> list[str]:
-    """A class on each line, or in the first column, under an optional header."""
-    text = _text(blob)
-    readings = [[cells[0] for _, cells in _cells(blob, text, delimiter)] for delimiter in sorted(DELIMITERS)]
-    names = max(readings, key=lambda names: sum(name in known for name in names))
-    if names and names[0] not in known and _header(names[0]) in (*LABEL_HEADERS, "classes", "name"):
-        return names[1:]
-    return names
+    """A class on each line or in the first column, under an optional header; or in JSON."""
+    if suffix(blob.name) not in JSON_SUFFIXES:
+        return first_columns(blob, known)
+    content = parse_json(blob, read_text(blob))
+    if isinstance(content, dict) and isinstance(roots := content.get("class_roots"), list):  # easyfsl
+        folders = [re.split(r"[/\\]", cell(root).rstrip("/\\"))[-1] for root in roots]
+        content = folders if set(folders) <= set(known) else content.get("class_names", folders)
+    elif isinstance(content, dict):
+        name = columns.known_column(list(content), ("classnames", "classes", "labels"))
+        content = content[name] if name else list(content)
+    if not isinstance(content, list):
+        raise UserError(f"{blob.name} is JSON, but holds no list of classes")
+    return [cell(name) for name in content]
 
 
-class _ImageIndex:
+class ImageIndex:
     """Finds a listed file by its name, with as many of its folders as the list gives."""
 
     def __init__(self, images: Files) -> None:
         depth = shared_depth(images)
+        self._labels: dict[Blob, str] = {}
+        self._folder_names = set(chain.from_iterable(images))
         self._by_stem: dict[str, list[tuple[Folder, Blob]]] = defaultdict(list)
         for folder, blobs in images.items():
-            inner = folder[depth:]
+            inner = tuple(name for part in folder[depth:] for name in part.split("/"))
+            self._labels.update(dict.fromkeys(blobs, "/".join(class_part(inner))))
             for blob in blobs:
                 self._by_stem[_stem(clean_name(os.path.basename(blob.name)))].append((inner, blob))
         # Names such as 1.jpg recur in every class. Their last two folders tell them apart without a search.
@@ -136,49 +162,38 @@ class _ImageIndex:
                 for tail in {entry[0][-1:], entry[0][-2:]}:
                     self._by_folder[(*tail, stem)].append(entry)
 
-    def find(self, row: Row) -> list[Blob]:
+    def is_image(self, name: str) -> bool:
+        return name not in self._folder_names and _stem(re.split(r"[/\\]", name)[-1]) in self._by_stem
+
+    def folder_label(self, blob: Blob) -> str:
+        return self._labels[blob]
+
+    def find(self, row: Row, source: Blob) -> list[Blob]:
         *parents, name = [p for p in re.split(r"[/\\]", row.file) if p not in ("", ".", "..")] or [""]
         stem = _stem(name)
         entries = self._by_stem.get(stem, [])
         if len(entries) > 1:
-            splits = [[word] for word, split in SPLIT_WORDS.items() if split == row.split]
-            tails = [parents[-2:], parents[-1:]] if parents else [[row.label], *splits]
+            tails = [parents[-2:], parents[-1:]] if parents else [[row.label]]
             entries = next(filter(None, (self._by_folder.get((*tail, stem)) for tail in tails)), entries)
         # Folders outside those that tell the images apart may differ: lists come from other machines.
         matches = [
-            blob
+            (folder, blob)
             for folder, blob in entries
             if all(a == b for a, b in zip(reversed(folder), reversed(parents), strict=False))
             and (suffix(name) not in IMAGE_SUFFIXES or suffix(name) == suffix(blob.name))
         ]
+        beside = os.path.join(os.path.dirname(source.name), "")
         if len(matches) > 1:
-            return [blob for blob in matches if clean_name(os.path.basename(blob.name)) == name] or matches
-        return matches
+            matches = [m for m in matches if m[1].name.startswith(beside)] or matches
+            # A list for no split labels the training part, where a competition numbers both parts alike.
+            words = {word for word, split in SPLIT_NAMES.items() if split == (row.split or "train")}
+            matches = [
+                m for m in matches if words & set(re.split(r"[\W_]", "/".join(m[0]).lower()))
+            ] or matches
+            matches = [m for m in matches if clean_name(os.path.basename(m[1].name)) == name] or matches
+        return [blob for _, blob in matches]
 
 
 def _stem(name: str) -> str:
     stem, extension = os.path.splitext(name.lower())
     return stem if extension in IMAGE_SUFFIXES else stem + extension
-
-
-def _text(blob: Blob) -> str:
-    try:
-        return blob.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{blob.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-
-
-def _cells(blob: Blob, text: str, delimiter: str) -> Iterable[tuple[int, list[str]]]:
-    """The line number and trimmed cells of each row that is not empty."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            cells = [clean_name(cell.strip().lstrip("\ufeff")) for cell in cells]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise UserError(f"{blob.name}, line {reader.line_num}: {error}") from None
-
-
-def _header(cell: str) -> str:
-    return re.sub(r"[\s_.-]", "", cell.lower())

@@ -1,36 +1,39 @@
 """From the names that a user gives to files on disk, and a name for the data set."""
 
-import re
-from collections import Counter
 from pathlib import Path
 
 from dist_msml.core.errors import UserError
 from dist_msml.data.inventory import StoredClass
-from dist_msml.importers.downloads import DOWNLOADS, TERMS, download
+from dist_msml.importers.benchmarks import BENCHMARKS, by_name, recognise
 from dist_msml.importers.tree import clean_name
 
 
-def locate(source: str, out: Path, notes: list[str]) -> list[Path]:
-    path = Path(source).expanduser()
+def names_benchmark(source: str, out: Path) -> bool:
+    """Whether `source` is a benchmark's name, and not the user's own file or folder of that name."""
+    path = Path(source)
+    if source not in BENCHMARKS or not path.exists():
+        return source in BENCHMARKS
     # `prepare omniglot --out omniglot/x` must mean the same the second time, when that folder exists.
-    only_output = path.is_dir() and all(
-        out.resolve().is_relative_to(entry.resolve()) for entry in path.iterdir()
-    )
-    is_output = path.resolve() == out.resolve()
-    if source in DOWNLOADS and (not path.exists() or is_output or only_output):
-        notes.append(TERMS[source])
-        return download(source)
+    only_output = path.is_dir() and all(out.resolve().is_relative_to(e.resolve()) for e in path.iterdir())
+    return only_output or path.resolve() == out.resolve()
+
+
+def locate(source: str, out: Path, notes: list[str]) -> list[Path]:
+    if names_benchmark(source, out):
+        notes.append(by_name(source).terms)
+        return by_name(source).download()
+    path = Path(source).expanduser()
     if not path.exists():
+        names = ", ".join(name for name in BENCHMARKS if by_name(name).files)
         raise UserError(
-            f"{source} does not exist. Give files or folders, or the name {' or '.join(DOWNLOADS)}."
+            f"{source} does not exist. Give files or folders, or a benchmark to download: {names}."
         )
-    if is_output:
+    if path.resolve() == out.resolve():
         raise UserError(f"{source} is both a source and --out. Choose another --out.")
     return [path]
 
 
 def dataset_name(source: Path, classes: list[StoredClass]) -> str:
-    sizes = Counter(c.split for c in classes if re.fullmatch(r"n\d{8}", c.name) and len(c.images) == 600)
-    if len(classes) == 100 and sizes == {"train": 64, "val": 16, "test": 20}:
-        return "mini-imagenet"
+    if benchmark := recognise([(c.split, c.name) for c in classes]):
+        return benchmark
     return clean_name(source.resolve().name if source.is_dir() else source.name.partition(".")[0])

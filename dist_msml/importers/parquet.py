@@ -1,66 +1,99 @@
 """Parquet files of encoded images and labels, as Hugging Face `datasets` writes them."""
 
+__lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
+
 import json
 from collections.abc import Iterator
-from typing import Any
+
+import pyarrow
+from pyarrow.parquet import ParquetFile
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.workers import progress
 from dist_msml.data.blobs import Blob, Spool
-from dist_msml.importers.found import Found, with_splits
-from dist_msml.importers.lists import LABEL_HEADERS
+from dist_msml.importers import columns
+from dist_msml.importers.arrays import distinct_names
+from dist_msml.importers.found import Found, set_of, with_splits
+from dist_msml.importers.reading import Reading
+from dist_msml.importers.sheets import cell
 from dist_msml.importers.tree import Files, damaged
 
-IMAGE_COLUMNS = ("image", "img", "jpg", "png")
-LABEL_COLUMNS = (*LABEL_HEADERS, "fine_label", "class_name", "cls")
 
-
-def read_parquet(files: Files, spool: Spool) -> Found:
-    import pyarrow
-
+def read_parquet(files: Files, spool: Spool, reading: Reading) -> Found:
     found = Found("Parquet files")
+    column = reading.label_column
     with progress("reading Parquet", None) as bar:
-        for blob, split in with_splits(files):
+        for blob, split in sorted(with_splits(files), key=lambda entry: entry[1] == "test"):
             found.read.append(blob)
+            origin, unlabelled = set_of(blob.name), 0
             try:
-                for name, label, content in _samples(blob):
-                    found.images(split, label).append(spool.add(name, content))
-                    bar.update()
+                with ParquetFile(blob.path, buffer_size=2**20, pre_buffer=False) as file:
+                    if split == "test" and found.classes and column not in file.schema_arrow.names:
+                        found.notes.append(f"Left out {blob.name}: it has no labels.")
+                        continue
+                    image = _image_column(file, blob, reading.image_column)
+                    column = _label_column(file, blob, column)
+                    for name, label, content in _samples(file, blob, image, column):
+                        if label:
+                            found.add(split, label, [spool.add(name, content)], origin)
+                        unlabelled += not label
+                        bar.update()
             except (pyarrow.ArrowException, OSError) as error:
                 if isinstance(error, OSError) and error.errno:
                     raise
                 raise damaged(blob, "a Parquet file", error) from None
+            if unlabelled:
+                found.notes.append(f"Rows of {blob.name} without a label, left out: {unlabelled:,}.")
     return found
 
 
-def _samples(blob: Blob) -> Iterator[tuple[str, str, bytes]]:
-    from pyarrow.parquet import ParquetFile
-
-    with ParquetFile(blob.path, buffer_size=2**20, pre_buffer=False) as file:
-        columns = {name.lower(): name for name in file.schema_arrow.names}
-        images, labels = (
-            next((columns[name] for name in names if name in columns), None)
-            for names in (IMAGE_COLUMNS, LABEL_COLUMNS)
-        )
-        if images is None or labels is None:
-            raise UserError(f"{blob.name} needs the columns image and label; it has {some(columns.values())}")
-        names = _label_names(file.schema_arrow.metadata, labels)
-        batches = file.iter_batches(64, columns=[images, labels], use_threads=False)
-        for row, sample in enumerate(sample for batch in batches for sample in batch.to_pylist()):
-            image, label = sample[images], sample[labels]
-            content = image.get("bytes") if isinstance(image, dict) else image
-            if not isinstance(content, bytes):
-                raise UserError(f"{blob.name}[{row}] does not hold the bytes of an image")
-            if not isinstance(label, int | str) or label in (-1, ""):
-                raise UserError(f"{blob.name}[{row}] has no single label, but {label!r}")
-            yield f"{blob.name}[{row}]", names.get(label, str(label)), content
+def _image_column(file: ParquetFile, blob: Blob, wanted: str | None) -> str:
+    names = file.schema_arrow.names
+    if wanted:
+        if chosen := columns.chosen_column(names, wanted):
+            return chosen
+        raise columns.no_such_column(blob.name, wanted, names)
+    binary = [field.name for field in file.schema_arrow if "binary" in str(field.type)]
+    if (
+        chosen := binary[0]
+        if len(binary) == 1
+        else columns.known_column(binary, ("image", "img", "jpg", "png"))
+    ):
+        return chosen
+    if not binary:
+        raise UserError(f"{blob.name} has no column with the bytes of images; it has {some(names, 20)}")
+    raise UserError(
+        f"{blob.name} has several columns of images. Name one with --image-column: {some(binary)}."
+    )
 
 
-def _label_names(metadata: dict[bytes, bytes] | None, column: str) -> dict[Any, str]:
+def _label_column(file: ParquetFile, blob: Blob, wanted: str | None) -> str:
+    names = [field.name for field in file.schema_arrow if "binary" not in str(field.type)]
+    if wanted:
+        if chosen := columns.chosen_column(names, wanted):
+            return chosen
+        raise columns.no_such_column(blob.name, wanted, names)
+    table = file.read(names, use_threads=False).to_pydict()
+    if chosen := columns.label_column({name: list(map(cell, table[name])) for name in names}, blob.name):
+        return chosen
+    raise UserError(
+        f"{blob.name} has no column that looks like a label. Name one with --label-column: {some(names, 20)}."
+    )
+
+
+def _samples(file: ParquetFile, blob: Blob, images: str, labels: str) -> Iterator[tuple[str, str, bytes]]:
+    """Each row's name, label and image. Hugging Face marks a row without a label by -1."""
     try:
-        names = json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]["names"]
+        features = json.loads((file.schema_arrow.metadata or {})[b"huggingface"])["info"]["features"]
+        names = distinct_names(features[labels]["names"])
     except (KeyError, TypeError, ValueError):
-        return {}
-    # ImageNet has two classes called "crane". Such names get their label, so that they stay two.
-    distinct = len(set(names)) == len(names)
-    return {i: name if distinct else f"{name} ({i})" for i, name in enumerate(names)}
+        names = {}
+    batches = file.iter_batches(64, columns=[images, labels], use_threads=False)
+    for row, sample in enumerate(sample for batch in batches for sample in batch.to_pylist()):
+        image, label = sample[images], sample[labels]
+        content = image.get("bytes") if isinstance(image, dict) else image
+        if not isinstance(content, bytes):
+            raise UserError(f"{blob.name}[{row}] does not hold the bytes of an image")
+        if not isinstance(label, int | str | None):
+            raise UserError(f"{blob.name}[{row}] has no single label, but {label!r}")
+        yield f"{blob.name}[{row}]", "" if label == -1 else names.get(cell(label), cell(label)), content

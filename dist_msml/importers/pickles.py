@@ -1,59 +1,17 @@
-"""The pickles in which mini-ImageNet is passed around, read without running anything that they name."""
+"""Reading a pickle without running anything that it names."""
 
 import pickle
-import re
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from dist_msml.core.errors import UserError, some
-from dist_msml.data.blobs import Blob, Spool
-from dist_msml.importers.found import Found, with_splits
-from dist_msml.importers.tree import Files, damaged
+from dist_msml.core.errors import UserError
+from dist_msml.data.blobs import Blob
+from dist_msml.importers.tree import damaged
 
 
-def read_pickles(files: Files, spool: Spool) -> Found:
-    found = Found("pickles")
-    for blob, split in with_splits(files):
-        found.read.append(blob)
-        if re.search(r"train_phase_(val|test)[^/]*$", blob.name):
-            found.notes.append(f"Left out {blob.name}: it holds further images of the training classes.")
-            continue
-        try:
-            for label, row, pixels in _labelled_rows(_load(blob), blob.name):
-                found.images(split, label).append(spool.add_pixels(f"{blob.name}[{row}]", pixels))
-        except (TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"{blob.name} does not hold images and labels as expected ({error})") from None
-    return found
-
-
-def _labelled_rows(content: Any, name: str) -> Iterator[tuple[str, int, np.ndarray]]:
-    fields = {_text(k): _unwrap(v) for k, v in content.items()} if isinstance(content, dict) else {}
-    if {"image_data", "class_dict"} <= fields.keys():  # Ren et al.; learn2learn.
-        images = fields["image_data"]
-        rows = [
-            (_text(label), int(row)) for label, rows in fields["class_dict"].items() for row in _unwrap(rows)
-        ]
-    elif {"data", "labels"} <= fields.keys():  # Gidaris and Komodakis; MetaOptNet.
-        images = fields["data"]
-        names = {_text(label): _text(name) for name, label in fields.get("catname2label", {}).items()}
-        rows = [(names.get(_text(label), _text(label)), row) for row, label in enumerate(fields["labels"])]
-    else:
-        raise UserError(
-            f"{name} holds {some(fields) or type(content).__name__}; "
-            "a data set has image_data and class_dict, or data and labels"
-        )
-    if sorted(row for _, row in rows) != list(range(len(images))):
-        raise UserError(
-            f"{name} has {len(images):,} images, and its {len(rows):,} labels do not match them one to one"
-        )
-    for label, row in rows:
-        yield label, row, _unwrap(images[row])
-
-
-def _load(blob: Blob) -> Any:
+def load_pickle(blob: Blob) -> Any:
     with open(blob.path, "rb") as file:
         try:
             return _Unpickler(file, encoding="latin1").load()  # Python 2 keeps an array's bytes in a str.
@@ -69,7 +27,7 @@ class _Dtype:
     """Stands in for numpy.dtype, whose own unpickling trusts what it is given."""
 
     def __init__(self, code: str, *_: object) -> None:
-        self.dtype = np.dtype(_text(code))
+        self.dtype = np.dtype(as_text(code))
         if self.dtype.kind not in "biufSU":
             raise UserError(f"holds an array of {self.dtype}; only arrays of numbers or text are read")
 
@@ -115,9 +73,9 @@ class _Unpickler(pickle.Unpickler):
         return harmless[key]
 
 
-def _unwrap(value: Any) -> Any:
+def unwrap(value: Any) -> Any:
     return value.array if isinstance(value, _Array) else value
 
 
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)

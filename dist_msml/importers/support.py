@@ -1,31 +1,35 @@
-"""The labelled images that a classifier is adapted to."""
+"""The labelled images that a classifier is adapted to, read as `prepare` reads a source."""
 
+import os
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
-from dist_msml.core.errors import UserError, some
-from dist_msml.core.folders import is_litter, is_prepared
-from dist_msml.data.images import find_images
+from dist_msml.core.errors import UserError, say, some
+from dist_msml.data.blobs import Blob, Spool
+from dist_msml.importers.detect import read_source
+from dist_msml.importers.reading import Reading
 
 
-def read_support(folder: Path) -> dict[str, list[Path]]:
-    """The images of each innermost folder, named by its path in `folder`, as `prepare` names classes."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder: the labelled images lie in a folder for each class")
-    classes: dict[str, list[Path]] = {}
-    for path in find_images(folder):
-        classes.setdefault(path.parent.relative_to(folder).as_posix(), []).append(path)
-    if loose := classes.get("."):
-        raise UserError(
-            f"{folder} has images in no class's folder: {some(path.name for path in loose)}. "
-            "Put each labelled image in a folder named after its class."
-        )
-    for name in classes:
-        if outer := next((parent for parent in Path(name).parents if parent.as_posix() in classes), None):
+def read_support(source: Path, reading: Reading | None = None) -> dict[str, list[Blob]]:
+    """The images of each class, from all splits."""
+    if not source.exists():
+        raise UserError(f"{source} is not a folder or a file: give the labelled images, as for `prepare`")
+    with tempfile.TemporaryDirectory() as scratch, closing(Spool(Path(scratch))) as spool:
+        found, _ = read_source([source], spool, Path(scratch), reading or Reading())
+        # `prepare` can do without these. A classifier would lack a class, or examples, that its user expects.
+        if found.loose:
+            names = some(os.path.basename(blob.name) for blob in found.loose)
             raise UserError(
-                f"{folder / outer} holds images, and so does {folder / name}: which is the class?"
+                f"{source} has images in no class's folder: {names}. "
+                "Put each labelled image in a folder named after its class."
             )
-    filled = {Path(name).parts[0] for name in classes}
-    inner = (path for path in sorted(folder.iterdir()) if path.is_dir() and not is_litter(path.name))
-    if empty := [path for path in inner if path.name not in filled and not is_prepared(path)]:
-        raise UserError(f"there are no images in {some(empty)}: every class needs at least one")
+        if found.empty:
+            raise UserError(f"there are no images in {some(found.empty)}: every class needs at least one")
+        for note in found.notes:
+            say(note)
+        classes: dict[str, list[Blob]] = {}
+        for c in found.classes.values():
+            images = (blob if blob.size is None else blob._replace(content=blob.read()) for blob in c.images)
+            classes.setdefault(c.name, []).extend(images)
     return classes

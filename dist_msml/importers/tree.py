@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -24,13 +25,17 @@ from dist_msml.data.images import IMAGE_SUFFIXES
 MAX_UNPACKED_BYTES = 2**40
 MAX_FILES = 20_000_000
 MAX_NESTING = 3
+MAX_FIELD_BYTES = 4096
+"""A member of any kind up to this size is kept: it may be a sample's label."""
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
-PICKLE_SUFFIXES = {".pkl", ".pickle"}
+ARRAY_SUFFIXES = {".pkl", ".pickle", ".npz"}
+BARE_PICKLES = {"train", "test", "meta"}  # CIFAR's have no extension.
 PARQUET_SUFFIXES = {".parquet"}
-LIST_SUFFIXES = {".csv", ".tsv", ".txt"}
-RECORD_SUFFIXES = PICKLE_SUFFIXES | PARQUET_SUFFIXES
-SMALL_SUFFIXES = IMAGE_SUFFIXES | LIST_SUFFIXES | {".cls", ".json"}
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+LIST_SUFFIXES = {".csv", ".tsv", ".txt", ".lst", ".list"} | JSON_SUFFIXES
+RECORD_SUFFIXES = ARRAY_SUFFIXES | PARQUET_SUFFIXES
+SMALL_SUFFIXES = IMAGE_SUFFIXES | LIST_SUFFIXES | {".cls"}
 
 Folder = tuple[str, ...]
 """The names from a source down to one of its folders. An archive counts as a folder."""
@@ -40,42 +45,58 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOF
 
 
 class Tree:
-    def __init__(self, spool: Spool, skip: Path) -> None:
+    def __init__(self, spool: Spool, skip: Path, ignore: Collection[str] = ()) -> None:
         """Archives are unpacked into `spool`. The folder `skip`, which is the output, is not read."""
         self.spool = spool
         self.files: Files = defaultdict(list)
         self._skip = skip.resolve()
+        self._ignore = [clean_name(pattern).strip("/") for pattern in ignore]
         self._count = 0
         self._unpacked = 0
 
-    def add_source(self, source: Path) -> None:
-        if source.is_dir():
-            self._add_folder(source)
-        elif _archive_stem(source.name) or suffix(source.name) in SMALL_SUFFIXES | RECORD_SUFFIXES:
-            self._add((), Blob(str(source), str(source)), 0)
-        else:
-            raise UserError(f"{source} is not a folder, a zip, a tar, a list, a pickle or a Parquet file")
+    def add_sources(self, sources: list[Path]) -> None:
+        paths = [os.path.abspath(source) for source in sources]
+        for source, path in zip(sources, paths, strict=True):
+            if source.is_dir():
+                # birds/images and cars/images are two folders.
+                twins = {other for other in paths if os.path.basename(other) == os.path.basename(path)}
+                start = os.path.commonpath([os.path.dirname(twin) for twin in twins])
+                self._add_folder(source, os.path.relpath(path, start))
+            elif _archive_stem(source.name) or suffix(source.name) in SMALL_SUFFIXES | RECORD_SUFFIXES:
+                self._add((), Blob(str(source), str(source)), 0)
+            else:
+                raise UserError(f"{source} is not a folder, a zip, a tar, a list, a pickle or a Parquet file")
 
     def select(self, suffixes: Collection[str]) -> Files:
         chosen = {k: [b for b in blobs if suffix(b.name) in suffixes] for k, blobs in self.files.items()}
         return {folder: blobs for folder, blobs in chosen.items() if blobs}
 
-    def _add_folder(self, source: Path) -> None:
+    def _add_folder(self, source: Path, title: str) -> None:
         root, real = os.path.join(source, ""), source.resolve()
         inside = self._skip != real and self._skip.is_relative_to(real)
         skipped = (os.path.join(source, self._skip.relative_to(real), ""),) if inside else ()
         folders: dict[str, Folder] = {}
-        for path in walk(root):
-            if path.startswith(skipped):
-                continue
+        for path in walk(root, folders=True):
             parent, _, name = path[len(root) :].rpartition(os.sep)
+            if path.startswith(skipped) or self._is_ignored(path[len(root) :]):
+                continue
             if parent not in folders:
-                folders[parent] = _folder([os.path.basename(os.path.abspath(source)), *parent.split(os.sep)])
+                folders[parent] = _folder([title, *parent.split(os.sep)])
+                self.files.setdefault(folders[parent], [])
+            if not name:
+                continue
             stem = _archive_stem(name)
             if stem and os.path.isdir(os.path.join(root, parent, stem)):
                 self.files[folders[parent]].append(Blob(path, path))  # It lies beside its unpacked copy.
             else:
                 self._add(folders[parent], Blob(path, path), 0)
+
+    def _is_ignored(self, path: str) -> bool:
+        """Whether the path, or a folder on the way, has a name or matches a pattern to leave out."""
+        return any(
+            f"/{pattern}/" in f"/{clean_name(path)}/" or fnmatchcase(f"/{path}/", f"*/{pattern}/*")
+            for pattern in self._ignore
+        )
 
     def _add(self, folder: Folder, blob: Blob, depth: int) -> None:
         self._count += 1
@@ -88,6 +109,8 @@ class Tree:
         if depth == MAX_NESTING:
             raise UserError(f"{blob.name} is past the limit of {MAX_NESTING} archives, one inside another")
         for name, member in self._unpack(blob):
+            if self._is_ignored(name):
+                continue
             parts = name.split("/")[:-1]
             self._add(folder + _folder(parts if parts[:1] == [stem] else [stem, *parts]), member, depth + 1)
 
@@ -144,8 +167,11 @@ class Tree:
 
     def _extract(self, name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> Blob:
         """A member's own name never becomes a path on disk."""
-        small = suffix(name) in SMALL_SUFFIXES
-        if not (small or suffix(name) in RECORD_SUFFIXES or _archive_stem(name)):
+        whole = (
+            suffix(name) in RECORD_SUFFIXES or posixpath.basename(name) in BARE_PICKLES or _archive_stem(name)
+        )
+        small = not whole and (suffix(name) in SMALL_SUFFIXES or size <= MAX_FIELD_BYTES)
+        if not (small or whole):
             return Blob(name, os.devnull)
         member = opener()
         assert member is not None

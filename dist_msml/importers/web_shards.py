@@ -1,35 +1,136 @@
-"""WebDataset shards: `<key>.jpg` with `<key>.cls`, in any order. A prepared data set is one such."""
+"""WebDataset shards: `<key>.jpg`, with its label in `<key>.cls` or another field."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from dist_msml.core.errors import UserError, some
+from dist_msml.core.folders import suffix
+from dist_msml.data.blobs import Blob
+from dist_msml.data.images import IMAGE_SUFFIXES
 from dist_msml.data.manifest import MANIFEST, parse_manifest
-from dist_msml.importers.found import Found, innermost_split, shared_depth
-from dist_msml.importers.tree import Files, Tree
+from dist_msml.importers import columns
+from dist_msml.importers.found import Found, innermost_split, set_of, shared_depth
+from dist_msml.importers.reading import Reading
+from dist_msml.importers.sheets import cell, parse_json
+from dist_msml.importers.tree import Files, Folder, Tree
+
+MAX_LABEL_BYTES = 4096
 
 
-def read_web_shards(tree: Tree, images: Files, labels: Files) -> Found:
+class Sample(NamedTuple):
+    folder: Folder
+    key: str
+    image: Blob
+    fields: dict[str, Blob]
+    """The files beside the image that share its key, by the rest of their names."""
+
+
+def find_samples(tree: Tree, images: Files) -> list[Sample]:
+    """Every image, with its fields. Keys may hold dots, so the longest that has any field counts."""
+    samples = []
+    for folder, blobs in images.items():
+        fields: dict[str, dict[str, Blob]] = defaultdict(dict)
+        for blob in tree.files[folder]:
+            for key in _keys(blob) if suffix(blob.name) not in IMAGE_SUFFIXES else ():
+                fields[key][blob.name[len(key) + 1 :]] = blob
+        for blob in blobs:
+            key = next((key for key in _keys(blob) if key in fields), blob.name) if fields else blob.name
+            samples.append(Sample(folder, key, blob, fields.get(key, {})))
+    return samples
+
+
+def _keys(blob: Blob) -> Iterator[str]:
+    key, extension = os.path.splitext(blob.name)
+    while extension:
+        yield key
+        key, extension = os.path.splitext(key)
+
+
+def read_web_shards(tree: Tree, samples: list[Sample], reading: Reading) -> Found:
     found = Found("WebDataset shards")
-    names = _prepared_names(tree, found, sum(map(len, images.values())))
+    names = _prepared_names(tree, found, len(samples))
+    samples = _one_image_each(samples, reading.image_column)
+    labels = _labels(samples, reading.label_column)
+    folders = {sample.folder for sample in samples}
     # A lone shard has only its own name to tell its split.
-    depth = min(shared_depth(labels), min(map(len, labels)) - 1)
+    depth = min(shared_depth(folders), min(map(len, folders)) - 1)
+    splits = {folder: innermost_split(folder[depth:]) for folder in folders}
+    withheld = all(
+        x in ("", "-1") for s, x in zip(samples, labels, strict=True) if splits[s.folder] == "test"
+    )
     unpaired = []
-    for folder, label_files in labels.items():
-        split = innermost_split(folder[depth:])
-        by_key = {os.path.splitext(blob.name)[0]: blob for blob in label_files}
-        for image in images.get(folder, []):
-            label_file = by_key.pop(os.path.splitext(image.name)[0], None)
-            label = label_file.read().decode("utf-8", "replace").strip() if label_file else ""
-            if label:
-                found.images(split, names.get(label, label)).append(image)
-            else:
-                unpaired.append(f"{image.name} has no label")
-        unpaired += [f"{blob.name} has no image" for blob in by_key.values()]
-        found.read += label_files
+    for sample, label in zip(samples, labels, strict=True):
+        found.read += sample.fields.values()
+        if label == "-1" or (withheld and splits[sample.folder] == "test"):
+            continue
+        if not label:
+            unpaired.append(f"{sample.image.name} has no label")
+        shard, is_tar, _ = sample.image.name.rpartition(".tar/")
+        origin = set_of(f"{shard}.tar" if is_tar else os.path.dirname(sample.image.name))
+        found.add(splits[sample.folder], names.get(label, label), [sample.image], origin)
+    used = set(found.read)
+    unpaired += [
+        f"{b.name} has no image" for bs in tree.select({".cls"}).values() for b in bs if b not in used
+    ]
     if unpaired:
-        raise UserError("each sample needs one image and one .cls file:\n  " + some(unpaired, 10, "\n  "))
+        raise UserError("each sample needs one image and one label:\n  " + some(unpaired, 10, "\n  "))
     return found
+
+
+def _one_image_each(samples: list[Sample], wanted: str | None) -> list[Sample]:
+    def field(sample: Sample) -> str:
+        return sample.image.name[len(sample.key) + 1 :] or suffix(sample.image.name)[1:]
+
+    if wanted:
+        if chosen := [sample for sample in samples if field(sample) == wanted.lstrip(".")]:
+            return chosen
+        raise columns.no_such_column(samples[0].key, wanted, sorted(set(map(field, samples))))
+    first: dict[str, Sample] = {}
+    for sample in samples:
+        if (twin := first.setdefault(sample.key, sample)).image.name != sample.image.name:
+            raise UserError(
+                f"the sample {sample.key} has several images. Say which to take: "
+                f"--image-column {field(twin)} or --image-column {field(sample)}."
+            )
+    return samples
+
+
+def _labels(samples: list[Sample], wanted: str | None) -> list[str]:
+    """A field is a column, and so is each entry of a JSON field."""
+    usual = not wanted and any("cls" in sample.fields for sample in samples)
+    table: dict[str, list[str]] = defaultdict(lambda: [""] * len(samples))
+    for at, sample in enumerate(samples):
+        for name, blob in sample.fields.items():
+            if usual and name != "cls":
+                continue
+            content = blob.read()
+            if suffix(blob.name) == ".json":
+                value = parse_json(blob, content.decode("utf-8-sig", "replace"))
+                for key, entry in _entries(value, name):
+                    table[key][at] = cell(entry)
+            elif len(content) <= MAX_LABEL_BYTES and b"\0" not in content:
+                table[name.removesuffix(".txt")][at] = cell(content.decode("utf-8", "backslashreplace"))
+    where = os.path.dirname(samples[0].image.name)
+    if wanted:
+        if not (chosen := columns.chosen_column(list(table), wanted.removesuffix(".txt"))):
+            raise columns.no_such_column(where, wanted, list(table))
+    elif not (chosen := columns.label_column(table, where)):
+        raise UserError(
+            f"the samples in {where} have no .cls file, and no other field that looks like a label. "
+            f"Name one with --label-column: {some(map(repr, table), 20)}."
+        )
+    return table[chosen]
+
+
+def _entries(value: object, name: str, prefix: str = "") -> Iterator[tuple[str, object]]:
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key, entry in value.items():
+        yield from _entries(entry, prefix + key, f"{prefix}{key}.")
 
 
 def _prepared_names(tree: Tree, found: Found, count: int) -> dict[str, str]:

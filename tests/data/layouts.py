@@ -174,3 +174,20 @@ def members(dataset):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def sizes(dataset):
+    return {c.name: c.count for split in dataset.splits for c in dataset.classes(split)}
+
+
+def uneven_classes(count=6, seed=0):
+    """Each class has a size of its own, so that a wrong label shows in the counts."""
+    classes = pictures(count, 0, 0, count + 1, seed)["train"]
+    return {f"kind{k}": images[: 2 + k] for k, images in enumerate(classes.values())}
+
+
+def flat_images(folder, classes):
+    """Write `<n>.png`, and return each n with its label."""
+    for n, (_, _, image) in enumerate(samples(classes)):
+        put(folder / f"{n}.png", encoded(image))
+    return [(n, label) for n, (label, *_) in enumerate(samples(classes))]

@@ -184,7 +184,7 @@ def test_a_bad_manifest_is_refused(edit, message, folder):
 def test_an_unprepared_folder_gets_the_command(tmp_path):
     with pytest.raises(UserError, match=f"python -m dist_msml.prepare {tmp_path} --out"):
         open_dataset(str(tmp_path))
-    with pytest.raises(UserError, match=r"python -m dist_msml\.prepare omniglot --out"):
+    with pytest.raises(UserError, match=r"python -m dist_msml\.prepare SOURCE --out"):
         open_dataset(str(tmp_path / "omniglot"))
 
 

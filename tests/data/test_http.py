@@ -1,4 +1,5 @@
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from dist_msml.core.errors import UserError
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.writer import write_arrays
-from dist_msml.importers.downloads import DOWNLOADS
+from dist_msml.importers.benchmarks import benchmark, mini_imagenet
 from tests.data import layouts
 from tests.data.layouts import all_rows, pictures
 
@@ -51,7 +52,8 @@ def mirror(server, monkeypatch, tmp_path):
     """mini-imagenet's addresses, pointed at the test's server."""
     files = list(layouts.cache_pickles(server.root, pictures()).iterdir())
     addresses = {f"{server.url}/{file.name}": hashlib.md5(file.read_bytes()).hexdigest() for file in files}
-    monkeypatch.setitem(DOWNLOADS, "mini-imagenet", addresses)
+    small = replace(mini_imagenet.BENCHMARK, files=addresses, sizes=(4, 2, 3), place=benchmark.as_given)
+    monkeypatch.setattr(mini_imagenet, "BENCHMARK", small)
     monkeypatch.chdir(tmp_path)
     return server
 

@@ -88,8 +88,10 @@ def test_lists_as_spreadsheets_save_them(header, row, tmp_path, prepare, expecte
         ("filename,label\ntr0_0.png,va0", "tr0_0.png is already listed"),
         ("filename,label\nva0_0.png,va0\nva0_1.png,VA0", "look like one class"),
         ("filename,label\n", "val.csv lists no images"),
-        ("va0_0.png,va0", "val.csv needs a header"),
-        ("filename,label".encode("utf-16"), "val.csv is not UTF-8"),
+        ("one,two", "val.csv needs a header"),
+        ("filename,label\nva0_0.png,gull, herring", "val.csv, line 2 has 3 cells for 2 columns"),
+        ("filename,label,note\nva0_0.png,a,\nva0_1.png,a,\nva1_0.png,gull, herring,", "line 4 has 4 cells"),
+        ('filename,label\nva0_0.png,"va0\nva0_1.png,va0', "Close its quotation mark"),
     ],
 )
 def test_a_bad_list_is_named(content, message, tmp_path, refused):
