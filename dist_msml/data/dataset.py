@@ -5,13 +5,20 @@ import os
 import shlex
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
+from filelock import FileLock
+
 from dist_msml.core.errors import UserError, some
-from dist_msml.core.workers import progress
+from dist_msml.core.files import atomic_path, cache_dir
+from dist_msml.core.workers import parallel_map, progress
 from dist_msml.data import SPLITS
 from dist_msml.data.decoded import DecodedSplit, Decoding, decode_split
-from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Split, parse_manifest
+from dist_msml.data.fingerprints import DTYPE, fingerprint
+from dist_msml.data.images import decode
+from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Shard, Split, parse_manifest
 from dist_msml.data.shards import ShardStore, is_url
 
 __all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
@@ -35,6 +42,28 @@ class Dataset:
         if not self.rotated:
             return list(stored)
         return [_rotated(c, degrees) for c in stored for degrees in (0, 90, 180, 270)]
+
+    def stored_classes(self, split: str) -> list[ImageClass]:
+        """The classes of `split`, without their rotations."""
+        return self._split(split).classes
+
+    def fingerprints(self, split: str) -> list[bytes]:
+        """Those of each stored class. For a version 1 manifest they are taken from the shards, and cached."""
+        stored = self._split(split)
+        if all(c.fingerprints for c in stored.classes):
+            return [c.fingerprints for c in stored.classes]
+        ends = list(accumulate((c.count * DTYPE.itemsize for c in stored.classes), initial=0))
+        key = hashlib.sha256("".join(shard.sha256 for shard in stored.shards).encode()).hexdigest()
+        path = cache_dir() / "fingerprints" / key[:32]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            cached = path.read_bytes() if path.exists() else b""
+            content = cached[32:]
+            if hashlib.sha256(content).digest() != cached[:32]:
+                content = self._read_fingerprints(split)
+                with atomic_path(path) as scratch:
+                    scratch.write_bytes(hashlib.sha256(content).digest() + content)
+        return [content[start:end] for start, end in pairwise(ends)]
 
     def verify(self, splits: Iterable[str]) -> None:
         """Name any shard of `splits` that is missing, cut or altered. Shards on a server are fetched."""
@@ -64,6 +93,14 @@ class Dataset:
         decoding = Decoding(size, channels, interpolation)
         decode_split(self._store, split, self._split(split), decoding)
         return DecodedSplit(self._split(split), self._manifest.rotations, decoding)
+
+    def _read_fingerprints(self, split: str) -> bytes:
+        shards, parts = self._split(split).shards, []
+        with progress(f"fingerprinting {split}", sum(shard.count for shard in shards)) as bar:
+            for part in parallel_map(partial(_shard_fingerprints, self._store), shards):
+                parts.append(part)
+                bar.update(len(part) // DTYPE.itemsize)
+        return b"".join(parts)
 
     def _split(self, split: str) -> Split:
         if split not in self.splits:
@@ -103,6 +140,11 @@ def _prepared_folder(path: Path) -> Path:
     )
 
 
+def _shard_fingerprints(store: ShardStore, shard: Shard) -> bytes:
+    return b"".join(fingerprint(decode(content, name)[0]) for name, content in store.images(shard))
+
+
 def _rotated(stored: ImageClass, degrees: int) -> ImageClass:
     turned = hashlib.sha256(f"{stored.hash} {degrees}".encode()).hexdigest() if degrees else stored.hash
-    return ImageClass(name=f"{stored.name}/rot{degrees:03d}", count=stored.count, hash=turned)
+    name = f"{stored.name}/rot{degrees:03d}"
+    return ImageClass(name=name, count=stored.count, hash=turned, earlier_hashes=stored.earlier_hashes)

@@ -1,24 +1,34 @@
 """Decode every source image once: to check it, to hash its pixels, and to convert it where it needs that."""
 
+import errno
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations, groupby
 from typing import NamedTuple
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.workers import parallel_map, progress, usable_cores
 from dist_msml.data.blobs import Blob, SourceClass, Spool
+from dist_msml.data.fingerprints import fingerprint, is_overlap, overlaps
 from dist_msml.data.images import hash_pixels, store
 from dist_msml.data.manifest import ImageClass
 
 MAX_NAMED = 20
+PLACEHOLDER = 20
+"""A picture in so many classes, such as "no image available", says nothing about any of them."""
+OMNIGLOT_DOT = bytes.fromhex("2b81a7be29bad578b2d830bc34cd7a2d5c9a019668b9830e1c866133409dfe06")
+"""Two people drew Braille's first character, a training class, on the very same pixels. Neither drawing is a
+copy, and the published episodes of 5 shots and 15 queries need all 20."""
 
 
 class StoredImage(NamedTuple):
     hash: bytes
     extension: str
     blob: Blob
+    fingerprint: bytes
 
 
 @dataclass
@@ -28,10 +38,21 @@ class StoredClass:
     name: str
     split: str | None
     images: list[StoredImage]
+    earlier_hashes: set[str] = field(default_factory=set)
+
+    @property
+    def fingerprints(self) -> bytes:
+        return b"".join(image.fingerprint for image in self.images)
 
     def describe(self) -> ImageClass:
-        content = hashlib.sha256(b"".join(image.hash for image in self.images))
-        return ImageClass(name=self.name, count=len(self.images), hash=content.hexdigest())
+        content = _hash_class(self.images)
+        return ImageClass(
+            name=self.name,
+            count=len(self.images),
+            hash=content,
+            fingerprints=self.fingerprints,
+            earlier_hashes=tuple(sorted(self.earlier_hashes - {content})),
+        )
 
 
 @dataclass
@@ -39,6 +60,8 @@ class Inventory:
     classes: list[StoredClass] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     shrunk: int = 0
+    repeated: list[str] = field(default_factory=list)
+    """Files left out because their class already has that picture."""
 
     def shared_images(self) -> Iterator[tuple[str, str]]:
         """Pairs of files that hold the same picture and lie in different splits."""
@@ -55,6 +78,7 @@ class _Checked(NamedTuple):
     extension: str
     converted: bytes | None
     shrunk: bool
+    fingerprint: bytes
 
 
 def take_inventory(
@@ -72,14 +96,46 @@ def take_inventory(
                 continue
             if result.converted is not None:
                 blob = spool.add(blob.name, result.converted)
-            images.append(StoredImage(result.hash, "jpg" if result.extension == "jpg" else "png", blob))
+            extension = "jpg" if result.extension == "jpg" else "png"
+            images.append(StoredImage(result.hash, extension, blob, result.fingerprint))
             inventory.shrunk += result.shrunk
         if images:
-            inventory.classes.append(StoredClass(source.name, source.split, sorted(images)))
+            images.sort()
+            kept: list[StoredImage] = []
+            for pixels, group in groupby(images, key=lambda image: image.hash):
+                copies, allowed = list(group), 2 if pixels == OMNIGLOT_DOT else 1
+                kept += copies[:allowed]
+                inventory.repeated += [image.blob.name for image in copies[allowed:]]
+            inventory.classes.append(StoredClass(source.name, source.split, kept, {_hash_class(images)}))
     next(results, None)  # Ends the workers and the bar.
     if inventory.unreadable and not (skip_unreadable and inventory.classes):
         raise _unreadable(inventory.unreadable)
     return inventory
+
+
+def copied_classes(classes: list[StoredClass]) -> list[tuple[int, int]]:
+    """Pairs of indices of classes that share so many pictures, in any encoding, that they are one class."""
+    counts = [len(c.images) for c in classes]
+    pairs = overlaps([c.fingerprints for c in classes], counts)
+    # Exact copies count even among pictures that all look alike.
+    first: dict[bytes, int] = {}
+    holders: dict[bytes, set[int]] = defaultdict(set)
+    for i, c in enumerate(classes):
+        for image in c.images:
+            if (j := first.setdefault(image.hash, i)) != i:
+                holders[image.hash] |= {i, j}
+    shared = Counter(
+        pair
+        for group in holders.values()
+        if len(group) < PLACEHOLDER
+        for pair in combinations(sorted(group), 2)
+    )
+    pairs += [(i, j) for (i, j), count in shared.items() if is_overlap(count, min(counts[i], counts[j]))]
+    return sorted({(min(pair), max(pair)) for pair in pairs})
+
+
+def _hash_class(images: list[StoredImage]) -> str:
+    return hashlib.sha256(b"".join(image.hash for image in images)).hexdigest()
 
 
 def _check_all(blobs: list[Blob], shorter_side: int) -> Iterator[_Checked | str]:
@@ -99,13 +155,15 @@ def _check(blobs: list[Blob], shorter_side: int) -> list[_Checked | str]:
         try:
             content = blob.read()
             stored = store(content, blob.name, shorter_side)
+            converted = None if stored.content is content else stored.content
+            pixels, looks = hash_pixels(stored.image), fingerprint(stored.image)
+            results.append(_Checked(pixels, stored.extension, converted, stored.shrunk, looks))
         except UserError as error:
             results.append(str(error))
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise MemoryError from None
             results.append(f"{blob.name} cannot be read: {error.strerror or error}")
-        else:
-            converted = None if stored.content is content else stored.content
-            results.append(_Checked(hash_pixels(stored.image), stored.extension, converted, stored.shrunk))
     return results
 
 

@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 from dist_msml.core.errors import UserError
 from dist_msml.data import SPLITS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class ImageClass(Record):
@@ -25,6 +25,23 @@ class ImageClass(Record):
     count: PositiveInt
     hash: Sha256
     """Of the class's pixels, whatever its name and its files' names."""
+    fingerprints: bytes = Field(b"", repr=False)
+    """Eight bytes for each picture, in the order of its rows. Format version 1 has none."""
+    earlier_hashes: tuple[Sha256, ...] = ()
+    """What `hash` was before the class grew or lost its copies. Older weights know a class only by that."""
+
+    @model_validator(mode="after")
+    def _fingerprints_agree(self) -> Self:
+        if len(self.fingerprints) not in (0, 8 * self.count):
+            raise ValueError("its fingerprints do not match its count")
+        return self
+
+
+class Draw(Record):
+    """How `prepare` split the classes that the source left to it."""
+
+    seed: int
+    fractions: tuple[float, float, float]
 
 
 class Shard(Record):
@@ -50,7 +67,7 @@ class Split(Record):
 
 
 class Manifest(Record):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     name: str
     synthetic: bool
     rotations: Literal[1, 4]
@@ -58,6 +75,7 @@ class Manifest(Record):
     shorter_side: PositiveInt
     """Larger images were shrunk to this."""
     data_hash: Sha256
+    draw: Draw | None = None
     splits: dict[str, Split]
 
     @model_validator(mode="after")
@@ -113,7 +131,7 @@ def parse_manifest(content: bytes, where: str) -> Manifest:
             "Upgrade dist-msml, or prepare the data again with this one."
         )
     try:
-        return Manifest.model_validate(fields)
+        return Manifest.model_validate_json(json.dumps(fields))
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))} {first['msg'].removeprefix('Value error, ')}".strip()

@@ -1,7 +1,7 @@
 """Writing a data set: WebDataset shards in a canonical order, and then the manifest that makes them count."""
 
+import errno
 import hashlib
-import io
 import os
 import shutil
 import tarfile
@@ -13,15 +13,16 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
-from dist_msml.core.errors import UserError
+from dist_msml.core.errors import UserError, some
 from dist_msml.core.files import write_text
 from dist_msml.core.workers import parallel_map, progress
 from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import SourceClass, Spool
-from dist_msml.data.inventory import StoredClass, StoredImage, take_inventory
+from dist_msml.data.inventory import StoredClass, StoredImage, copied_classes, take_inventory
 from dist_msml.data.manifest import (
     FORMAT_VERSION,
     MANIFEST,
+    Draw,
     Manifest,
     Shard,
     Split,
@@ -31,6 +32,9 @@ from dist_msml.data.manifest import (
 )
 
 SHARD_IMAGES = 1000
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)  # No owner, and time 0.
+_HEADER_SUM = int(_HEADER[148:154], 8) - sum(_HEADER[124:135])
 
 
 class _ShardJob(NamedTuple):
@@ -54,6 +58,16 @@ def staging(out: Path) -> Iterator[Spool]:
     try:
         with closing(Spool(scratch)) as spool:
             yield spool
+    except MemoryError:
+        raise UserError(
+            f"ran out of memory while preparing {out}. Free some memory, or use a machine that has more."
+        ) from None
+    except OSError as error:
+        if error.errno in NO_ROOM and Path(error.filename or out).absolute().is_relative_to(out.absolute()):
+            raise UserError(
+                f"cannot write to {out}: {error.strerror}. Make room there, or choose another --out."
+            ) from None
+        raise UserError(f"cannot prepare {out}: {error}") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         lock.release()
@@ -84,6 +98,7 @@ def write_dataset(
     shorter_side: int = SHORTER_SIDE,
     shard_images: int = SHARD_IMAGES,
     overwrite: bool = False,
+    draw: Draw | None = None,
 ) -> Manifest:
     """Write `classes`, each with its split, into `out`, by way of the `staging` folder `scratch`."""
     # Order comes from content alone, so that neither names nor layout can change an episode.
@@ -91,6 +106,7 @@ def write_dataset(
     present = [split for split in SPLITS if any(c.split == split for c in classes)]
     described = {split: [d for d, c in ordered if c.split == split] for split in present}
     check_disjoint(described)
+    _check_no_copies(classes)
     data_hash = hash_content(described, rotations)
     old = existing_manifest(out, overwrite)
     if old and old.data_hash != data_hash and not overwrite:
@@ -108,6 +124,7 @@ def write_dataset(
             "rotations": rotations,
             "shorter_side": shorter_side,
             "data_hash": data_hash,
+            "draw": draw,
             "splits": {split: Split(classes=described[split], shards=shards[split]) for split in present},
         }
     )
@@ -146,6 +163,17 @@ def write_arrays(
         )
 
 
+def _check_no_copies(classes: list[StoredClass]) -> None:
+    pairs = [(classes[i], classes[j]) for i, j in copied_classes(classes)]
+    if leaks := [
+        f"'{a.name}' ({a.split}) and '{b.name}' ({b.split})" for a, b in pairs if a.split != b.split
+    ]:
+        raise UserError(
+            f"classes in different splits hold copies of the same pictures: {some(leaks)}. "
+            "A few-shot test needs classes that training never saw. Remove one class of each pair."
+        )
+
+
 def _write_shards(
     members: dict[str, list[StoredClass]], scratch: Path, shard_images: int
 ) -> dict[str, list[Shard]]:
@@ -174,18 +202,25 @@ def _write_shards(
 
 
 def _write_shard(job: _ShardJob) -> Shard:
-    with open(job.path, "w+b") as file:
-        with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
-            for row, (label, image) in enumerate(job.samples, job.first_row):
-                for extension, content in ((image.extension, image.blob.read()), ("cls", b"%d" % label)):
-                    member = tarfile.TarInfo(f"{job.split}_{row:09d}.{extension}")  # No owner, and time 0.
-                    member.size = len(content)
-                    tar.addfile(member, io.BytesIO(content))
+    with open(job.path, "w+b", buffering=2**20) as file:
+        for row, (label, image) in enumerate(job.samples, job.first_row):
+            for extension, content in ((image.extension, image.blob.read()), ("cls", b"%d" % label)):
+                file.write(_tar_member(f"{job.split}_{row:09d}.{extension}", content))
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+        file.write(bytes(-file.tell() % tarfile.RECORDSIZE))
         size = file.tell()
         file.seek(0)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         os.fsync(file.fileno())
     return Shard(file=job.path.name, count=len(job.samples), bytes=size, sha256=sha256)
+
+
+def _tar_member(name: str, content: bytes) -> bytes:
+    """The bytes that `tarfile` writes. It takes longer to build a header than to copy a small image."""
+    header, path, size = bytearray(_HEADER), name.encode(), b"%011o" % len(content)
+    header[: len(path)], header[124:135] = path, size
+    header[148:154] = b"%06o" % (_HEADER_SUM + sum(path) + sum(size))
+    return b"".join((header, content, bytes(-len(content) % tarfile.BLOCKSIZE)))
 
 
 def _publish(manifest: Manifest, old: Manifest | None, scratch: Path, out: Path) -> None:

@@ -1,15 +1,19 @@
 """From source files to a prepared data set: find the classes, check the images, split, write, report."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import Blob, SourceClass
+from dist_msml.data.dataset import open_dataset
+from dist_msml.data.identity import identify, identities_of, same_classes
 from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
-from dist_msml.data.manifest import Manifest
+from dist_msml.data.manifest import Draw, Manifest
 from dist_msml.data.writer import existing_manifest, staging, write_dataset
 from dist_msml.importers import splits
+from dist_msml.importers.dealing import split_by_seed
 from dist_msml.importers.detect import Reading, read_source
 from dist_msml.importers.locating import dataset_name, locate
 from dist_msml.importers.tree import clean_name
@@ -34,7 +38,7 @@ class Options:
 
 def prepare(sources: list[str], out: Path, options: Options) -> str:
     """Prepare `sources` into `out`, and return an account of what was found and done."""
-    existing_manifest(out, options.overwrite)
+    old = existing_manifest(out, options.overwrite)
     notes: list[str] = []
     paths = list({p.resolve(): p for source in sources for p in locate(source, out, notes)}.values())
     with staging(out) as spool:
@@ -45,7 +49,9 @@ def prepare(sources: list[str], out: Path, options: Options) -> str:
             classes, spool, options.shorter_side, skip_unreadable=options.skip_unreadable
         )
         _check_distinct(inventory.classes)
-        _complete_splits(inventory.classes, options, notes)
+        earlier = _inherit(inventory.classes, old, out) if old else {}
+        draw = Draw(seed=options.seed, fractions=options.fractions or splits.FRACTIONS)
+        drawn = _complete_splits(inventory.classes, draw, earlier if _same_draw(old, draw) else {}, notes)
         manifest = write_dataset(
             out,
             inventory.classes,
@@ -54,6 +60,7 @@ def prepare(sources: list[str], out: Path, options: Options) -> str:
             rotations={None: found.rotations, True: 4, False: 1}[options.rotations],
             shorter_side=options.shorter_side,
             overwrite=options.overwrite,
+            draw=draw if drawn else None,
         )
     notes += _image_notes(inventory, options)
     return clean_name("\n".join([f"Found {found.layout}.", *notes, *_summary(manifest, out)]))
@@ -80,6 +87,8 @@ def _given_splits(
         splits.split_sizes(len(classes), options.fractions or splits.FRACTIONS)
         return classes
     splits.check_given_splits(classes)
+    if not options.separate_labels:
+        splits.check_related_names(classes)
     # With train and test given, --fractions only says how much of train becomes val.
     if options.fractions and (not options.fractions[0] or any(c.split == "val" for c in classes)):
         raise UserError(
@@ -88,17 +97,46 @@ def _given_splits(
     return classes
 
 
-def _complete_splits(classes: list[StoredClass], options: Options, notes: list[str]) -> None:
-    fractions = options.fractions or splits.FRACTIONS
+def _inherit(classes: list[StoredClass], old: Manifest, out: Path) -> dict[str, str]:
+    """Find these classes in the set that they replace, give them its hashes, and return their old splits."""
+    before = [(split, c) for split, members in old.splits.items() for c in members.classes]
+    records = identify([c for _, c in before], [c.fingerprints for _, c in before])
+    if old.format_version == 1:
+        with suppress(UserError):  # With damaged shards, its names and hashes must do.
+            dataset = open_dataset(out)
+            records = [record for split in old.splits for record in identities_of(dataset, split)]
+    now = identify([c.describe() for c in classes], [c.fingerprints for c in classes])
+    earlier: dict[str, str] = {}
+    for i, j in same_classes(records, now):
+        split, ancestor = before[i]
+        classes[j].earlier_hashes |= {ancestor.hash, *ancestor.earlier_hashes}
+        earlier[classes[j].name] = min(split, earlier.get(classes[j].name, split), key=SPLITS.index)
+    return earlier
+
+
+def _same_draw(old: Manifest | None, draw: Draw) -> bool:
+    """Another --seed or --fractions asks for new splits. Format version 1 does not record them."""
+    if old and old.format_version == 1:
+        return draw == Draw(seed=0, fractions=splits.FRACTIONS)
+    return old is not None and old.draw == draw
+
+
+def _complete_splits(
+    classes: list[StoredClass], draw: Draw, earlier: dict[str, str], notes: list[str]
+) -> bool:
+    """Draw the splits that the source does not give, and say whether there were any."""
     train = [c for c in classes if c.split == "train"]
     if classes[0].split is None:
-        splits.split_by_seed(classes, fractions, options.seed)
-        notes.append(f"Split by class, with --seed {options.seed}.")
-    elif all(fractions[:2]) and len(train) >= 4 and not any(c.split == "val" for c in classes):
-        splits.split_by_seed(train, (*fractions[:2], 0), options.seed)
+        notes.append(f"Split by class, with --seed {draw.seed}.")
+        notes += split_by_seed(classes, draw.fractions, draw.seed, earlier)
+    elif all(draw.fractions[:2]) and len(train) >= 4 and not any(c.split == "val" for c in classes):
         notes.append(
-            f"No val split was given: it is drawn from the training classes, with --seed {options.seed}."
+            f"No val split was given: it is drawn from the training classes, with --seed {draw.seed}."
         )
+        notes += split_by_seed(train, (*draw.fractions[:2], 0), draw.seed, earlier)
+    else:
+        return False
+    return True
 
 
 def _check_distinct(classes: list[StoredClass]) -> None:
@@ -119,6 +157,10 @@ def _image_notes(inventory: Inventory, options: Options) -> list[str]:
     if inventory.shrunk:
         notes.append(
             f"Images shrunk to a shorter side of {options.shorter_side} pixels: {inventory.shrunk:,}."
+        )
+    if inventory.repeated:
+        notes.append(
+            f"Exact copies within a class, left out ({len(inventory.repeated):,}): {some(inventory.repeated)}"
         )
     if pairs := [f"{first} = {second}" for first, second in inventory.shared_images()]:
         notes.append(f"Pairs of identical images in different splits, kept ({len(pairs):,}):")

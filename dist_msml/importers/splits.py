@@ -1,14 +1,12 @@
 """Which class goes to which split. Few-shot results mean something only if no class is in two."""
 
-import hashlib
-import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.data import SPLITS
 from dist_msml.data.blobs import Blob, SourceClass
-from dist_msml.data.inventory import StoredClass
+from dist_msml.data.names import read_names, spelling
 from dist_msml.importers.lists import read_class_list
 
 FRACTIONS = (0.64, 0.16, 0.20)
@@ -24,16 +22,29 @@ def pooled(classes: list[SourceClass]) -> list[SourceClass]:
 
 
 def check_spellings(classes: list[SourceClass]) -> None:
-    """`Cat` and `cat` are likely one class, and could land in two splits. Letters such as A and a are two."""
+    """`Snow_Owl` and `snow owl` are likely one class, and could land in two splits."""
     first: dict[str, SourceClass] = {}
     for c in classes:
-        folded = unicodedata.normalize("NFKC", c.name).casefold().strip().rstrip(".")
-        twin = first.setdefault(folded, c)
-        if twin.name != c.name and len(c.name.rpartition("/")[2]) > 1:
+        twin = first.setdefault(spelling(c.name), c)
+        if twin.name != c.name:
             raise UserError(
                 f"'{twin.name}' ({twin.images[0].name}) and '{c.name}' ({c.images[0].name}) look like one "
-                "class. Spell them alike if they are, or tell them apart by more than case or a full stop."
+                "class. Spell them alike if they are, or tell them apart by more than case, accents, "
+                "separators or leading zeros."
             )
+
+
+def check_related_names(classes: list[SourceClass]) -> None:
+    """Refuse `farm/owl` and `zoo/owl`, or `rex/visit1` and `rex/visit2`, in two of the source's splits."""
+    first: dict[object, SourceClass] = {}
+    for c, name in zip(classes, read_names([c.name for c in classes]), strict=True):
+        for key in (name.parts, name.last or name.parts):
+            if (twin := first.setdefault(key, c)).split != c.split:
+                raise UserError(
+                    f"'{twin.name}' ({twin.split}) and '{c.name}' ({c.split}) look like one class, and a "
+                    "few-shot test needs classes that training never saw.\nIf they are one, add "
+                    "--split-by-class, which keeps them in one split. If not, add --separate-labels."
+                )
 
 
 def check_given_splits(classes: list[SourceClass]) -> None:
@@ -96,34 +107,3 @@ def split_sizes(count: int, fractions: Sequence[float]) -> dict[str, int]:
     while excess := sum(sizes.values()) - count:
         sizes[max(sizes, key=sizes.__getitem__)] -= 1 if excess > 0 else -1
     return sizes
-
-
-def split_by_seed(classes: list[StoredClass], fractions: Sequence[float], seed: int) -> None:
-    """Give each class a split.
-
-    A class's lot is drawn from its first image in hash order. So it depends on neither names nor layout,
-    and adding a few images to a class seldom moves it. Folders such as 2025/cat and 2026/cat may be one
-    class, so they stay together.
-    """
-    lots = sorted(
-        classes, key=lambda c: (hashlib.sha256(b"%d " % seed + c.images[0].hash).digest(), c.describe().hash)
-    )
-    groups: dict[str, list[StoredClass]] = defaultdict(list)
-    everywhere = set.intersection(*(set(c.name.split("/")) for c in lots))  # as in <class>/images
-    for c in lots:
-        own = [folder for folder in c.name.split("/") if folder not in everywhere] or [c.name]
-        groups[own[-1].casefold()].append(c)
-    waiting, sizes = list(groups.values()), split_sizes(len(classes), fractions)
-    first = next(iter(sizes))
-    for split, size in reversed(sizes.items()):
-        members: list[StoredClass] = []
-        while waiting and (len(members) < size or split == first):
-            members += waiting.pop()
-        if len(members) < 2:
-            twins = max(groups.values(), key=len)
-            raise UserError(
-                f"{some(c.name for c in twins)} may be one class, so they cannot go to different splits, and "
-                f"too few classes are left for {split}. Join them with --class-level, or split by lists."
-            )
-        for c in members:
-            c.split = split

@@ -162,7 +162,7 @@ def test_synthetic_glyphs_repeat_and_are_hard_for_raw_pixels(cache):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda m: m.update(format_version=3), "format version 3.*Upgrade"),
         (lambda m: m["splits"]["test"]["classes"][0].update(name="tr0"), "'tr0' is in two splits"),
         (lambda m: m["splits"].update(test=m["splits"]["val"]), "in two splits"),
         (lambda m: m["splits"]["train"]["classes"].reverse(), "do not match its data_hash"),

@@ -20,7 +20,7 @@ def test_split_sizes():
         assert min(sizes.values()) >= (5 if count >= 15 else count // 3)
 
 
-def test_the_split_follows_the_seed_and_not_names_or_layout(tmp_path, prepare):
+def test_the_split_follows_the_seed_and_not_the_layout(tmp_path, prepare):
     classes = plain_classes(16)
     source = layouts.class_folders(tmp_path / "folders", classes)
     dataset = prepare(source)

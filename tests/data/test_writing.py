@@ -2,12 +2,13 @@ import io
 import os
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from dist_msml.data import writer
+from dist_msml.data import inventory, writer
 from tests.data import layouts
 from tests.data.layouts import all_rows, contents, pictures, put
 
@@ -66,7 +67,30 @@ def test_a_full_disk_harms_no_existing_shards(step, source, tmp_path, prepare, r
     with pytest.raises(SystemExit, match="No space left"):
         prepare(other, "--overwrite", out=tmp_path / "out")
     assert contents(tmp_path / "out") == before
-    assert "No space left" in refused(other)
+    assert f"cannot write to {tmp_path}/never/made: No space left" in refused(other)
+
+
+def test_running_out_of_memory_blames_no_image(source, refused, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(inventory, "store", fail)
+    message = refused(source, "--skip-unreadable")
+    assert "ran out of memory" in message and ".png" not in message
+
+
+def test_shards_are_the_bytes_that_tarfile_writes(source, tmp_path, prepare):
+    prepare(source, out=tmp_path / "out")
+    shard, again = next((tmp_path / "out").glob("train-*.tar")), io.BytesIO()
+    with (
+        tarfile.open(shard) as ours,
+        tarfile.open(fileobj=again, mode="w", format=tarfile.USTAR_FORMAT) as tar,
+    ):
+        for member in ours:
+            fresh = tarfile.TarInfo(member.name)
+            fresh.size = member.size
+            tar.addfile(fresh, ours.extractfile(member))
+    assert again.getvalue() == shard.read_bytes()
 
 
 def test_one_writer_at_a_time(source, tmp_path, prepare):
