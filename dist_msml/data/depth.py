@@ -77,7 +77,7 @@ def _to_bytes(samples: np.ndarray, top: float | None) -> np.ndarray:
     values = np.nan_to_num(samples.astype(np.float32), copy=False, nan=0, posinf=0, neginf=0)
     top = top or _white(values)
     values[np.isposinf(samples)] = top
-    bottom = -top if values.min() < -OVERSHOOT * min(top, max(values.max(), 0)) else 0
+    bottom = -top if values.min() < -OVERSHOOT * min(top, max(float(values.max()), 0)) else 0
     values -= bottom
     values *= 255 / (top - bottom)
     return np.rint(values.clip(0, 255, out=values)).astype(np.uint8)

@@ -11,6 +11,7 @@ from dist_msml.core.errors import UserError
 from dist_msml.core.plugins import load_plugin
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.conv4 import Conv4
+from dist_msml.models.resnet12 import ResNet12
 from dist_msml.models.weights import RANDOM, describe_file, read_weights, weights_file
 from dist_msml.models.wrn import WideResNet
 from dist_msml.settings import Settings
@@ -18,6 +19,7 @@ from dist_msml.settings import Settings
 if TYPE_CHECKING:
     from dist_msml.models.timm_models import TimmModel
 
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"conv4": Conv4, "resnet12": ResNet12}
 WRN = r"wrn-(\d+)-(\d+)"
 
 
@@ -66,7 +68,7 @@ def is_plugin(name: str) -> bool:
 
 
 def _timm_model(name: str) -> "TimmModel | None":
-    if name == "conv4" or re.fullmatch(WRN, name) or is_plugin(name):
+    if name in NETWORKS or re.fullmatch(WRN, name) or is_plugin(name):
         return None
     from dist_msml.models.timm_models import TimmModel  # timm takes seconds to import
 
@@ -81,7 +83,7 @@ def _build_network(settings: Settings) -> nn.Module:
         make = WideResNet
         offered |= {"depth": int(match[1]), "width": int(match[2])}
     else:
-        make = Conv4 if model.backbone == "conv4" else load_plugin(model.backbone)
+        make = NETWORKS.get(model.backbone) or load_plugin(model.backbone)
     signature = inspect.signature(make)
     arguments = {name: value for name, value in offered.items() if name in signature.parameters}
     try:

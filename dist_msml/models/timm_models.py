@@ -134,9 +134,10 @@ def _brief(error: Exception) -> str:
 def _unknown(name: str) -> UserError:
     tagged = timm.list_pretrained()
     choices = [entry for entry in tagged if entry.startswith(name.partition(".")[0] + ".")]
-    choices = choices or ["conv4", "wrn-22-10", *(tagged if "." in name else timm.list_models())]
+    choices = choices or ["conv4", "resnet12", "wrn-22-10", *(tagged if "." in name else timm.list_models())]
     nearest = difflib.get_close_matches(name, choices, n=3) or [c for c in choices if name in c][:3]
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
     return UserError(
-        f"model.backbone={name} is none of conv4, wrn-DEPTH-WIDTH, a timm model or FILE.py:NAME.{hint}"
+        f"model.backbone={name} is none of conv4, resnet12, wrn-DEPTH-WIDTH, "
+        f"a timm model or FILE.py:NAME.{hint}"
     )

@@ -123,7 +123,7 @@ def _tensors(
             yield name, tensor
     elif isinstance(value, _Record | dict | list | tuple) and id(value) not in seen:
         seen.add(id(value))
-        found = []
+        found: list[tuple[str, Tensor]] = []
         for key, child in _children(value):
             found += _tensors(
                 child, name if key in MEMBERS else f"{name}.{key}".removeprefix("."), storage, seen
