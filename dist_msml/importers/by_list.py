@@ -51,7 +51,8 @@ def read_listed(lists: Listed, images: Files, reading: Reading, named: bool, fol
             if essential or _is_split_list(blob) or _name(blob).startswith("metadata."):
                 raise
             continue
-        if table and (essential or _is_of_these_images(table, index, count if folders and not split else 0)):
+        least = count if folders and not (split or named) else 0
+        if table and ((essential and not folders) or _is_of_these_images(table, index, least)):
             tables.append(table)
         elif essential and split:
             others.append(blob)
@@ -104,7 +105,8 @@ def _beside_folders(tables: list[Table], index: ImageIndex) -> list[Table]:
         innermost = [folder.rpartition("/")[2] for folder in folders]
         if table.label and not any(columns.same_groups(labels, names) for names in (folders, innermost)):
             # A column that repeats the folders' names shows that they are the classes.
-            table.label, label = None, table.label
+            label = table.label
+            table.label = None
             if not any(set(values) == set(innermost) for values in table.others().values()):
                 raise UserError(
                     f"the folders and {table.blob.name} label the images differently. Say which is right:\n"
@@ -121,7 +123,7 @@ def _beside_folders(tables: list[Table], index: ImageIndex) -> list[Table]:
 def find_class_lists(lists: Listed, found: Found, named: bool, spool: Spool) -> dict[str, Blob]:
     """The lists of classes among `lists`, by split."""
     known = {name for _, name in found.classes}
-    class_lists = {}
+    class_lists: dict[str, Blob] = {}
     for blob, split in lists:
         if parts := _splits_in_json(blob, known):
             class_lists |= {s: spool.add(f"{blob.name}[{s}]", text.encode()) for s, text in parts.items()}

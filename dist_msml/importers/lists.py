@@ -19,12 +19,15 @@ from dist_msml.importers.found import (
     is_numbered,
     set_of,
     shared_depth,
+    split_in,
 )
 from dist_msml.importers.sheets import cell, parse_json, read_text
 from dist_msml.importers.tables import Row, Table, find_table, first_columns
 from dist_msml.importers.tree import JSON_SUFFIXES, Files, Folder, clean_name
 
 __all__ = ["ImageIndex", "choose_labels", "find_table", "read_class_list", "read_tables"]
+
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--", "\0\u200b\u00ad")
 
 
 def choose_labels(tables: list[Table], wanted: str | None, guess: bool) -> None:
@@ -64,6 +67,7 @@ def read_tables(tables: list[Table], images: Files, index: "ImageIndex | None" =
     index = index or ImageIndex(images)
     listed: dict[Blob, tuple[str | None, str]] = {}
     missing: list[str] = []
+    spellings: dict[str, str] = {}
     repeats = 0
     for table in tables:
         found.read.append(table.blob)
@@ -79,12 +83,16 @@ def read_tables(tables: list[Table], images: Files, index: "ImageIndex | None" =
                 entries.append((row, matches[0]))
             else:
                 missing.append(f"{row.file} ({where})")
-        labels = [row.label for row, _ in entries]
+        labels = [spellings.setdefault(_as_seen(row.label), row.label) for row, _ in entries]
         folders = [index.folder_label(blob) for _, blob in entries]
         # Numbers often start again in each list. The folders that they stand for name the classes better.
         numbers = all(map(is_numbered, set(labels))) and len(set(folders)) > 1
         if not table.label or (numbers and columns.same_groups(labels, folders)):
             labels = folders
+        # A list that names no split leaves that to the folders, if they put every image in one.
+        splits = [row.split or index.folder_split(blob) for row, blob in entries]
+        if all(splits) and len(set(splits)) > 1:
+            entries = [(row._replace(split=s), blob) for (row, blob), s in zip(entries, splits, strict=True)]
         origin = set_of(table.blob.name)
         for (row, blob), label in zip(entries, labels, strict=True):
             if blob not in listed:
@@ -104,6 +112,11 @@ def read_tables(tables: list[Table], images: Files, index: "ImageIndex | None" =
     if repeats:
         found.notes.append(f"Rows that repeat an earlier row, and were taken once: {repeats:,}.")
     return found
+
+
+def _as_seen(label: str) -> str:
+    """A label without the differences that a word processor makes, or that nobody can see."""
+    return " ".join(label.translate(TYPOGRAPHY).split())
 
 
 def _labelled(table: Table, found: Found) -> list[Row]:
@@ -147,12 +160,13 @@ class ImageIndex:
 
     def __init__(self, images: Files) -> None:
         depth = shared_depth(images)
-        self._labels: dict[Blob, str] = {}
+        self._places: dict[Blob, tuple[str | None, str]] = {}
         self._folder_names = set(chain.from_iterable(images))
         self._by_stem: dict[str, list[tuple[Folder, Blob]]] = defaultdict(list)
         for folder, blobs in images.items():
             inner = tuple(name for part in folder[depth:] for name in part.split("/"))
-            self._labels.update(dict.fromkeys(blobs, "/".join(class_part(inner))))
+            place = next(filter(None, map(split_in, inner)), None), "/".join(class_part(inner))
+            self._places.update(dict.fromkeys(blobs, place))
             for blob in blobs:
                 self._by_stem[_stem(clean_name(os.path.basename(blob.name)))].append((inner, blob))
         # Names such as 1.jpg recur in every class. Their last two folders tell them apart without a search.
@@ -166,7 +180,10 @@ class ImageIndex:
         return name not in self._folder_names and _stem(re.split(r"[/\\]", name)[-1]) in self._by_stem
 
     def folder_label(self, blob: Blob) -> str:
-        return self._labels[blob]
+        return self._places[blob][1]
+
+    def folder_split(self, blob: Blob) -> str | None:
+        return self._places[blob][0]
 
     def find(self, row: Row, source: Blob) -> list[Blob]:
         *parents, name = [p for p in re.split(r"[/\\]", row.file) if p not in ("", ".", "..")] or [""]

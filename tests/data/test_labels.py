@@ -72,7 +72,13 @@ def test_lists_of_other_tools(name, tmp_path, prepare):
 
 @pytest.mark.parametrize(
     ("encoding", "word"),
-    [("cp1252", "Käfer"), ("utf-16", "Käfer"), ("utf-8", "é"), ("cp1251", "Собака"), ("cp932", "しば犬の写真です")],
+    [
+        ("cp1252", "Käfer"),
+        ("utf-16", "Käfer"),
+        ("utf-8", "é"),
+        ("cp1251", "Собака"),
+        ("cp932", "しば犬の写真です"),
+    ],
 )
 def test_lists_in_excels_encodings(encoding, word, tmp_path, prepare):
     rows = flat_images(tmp_path / "s", CLASSES)
@@ -145,6 +151,7 @@ def test_split_lists_of_few_shot_repositories(form, tmp_path, prepare):
             put(source / "split.json", json.dumps(whole))
     dataset = prepare(source)
     assert members(dataset) == MEMBERS and set(sizes(dataset).values()) == {3}
+    assert members(prepare(*source.iterdir())) == MEMBERS
 
 
 @pytest.mark.parametrize("under", ["", "train"])
@@ -299,3 +306,17 @@ def test_one_listed_image_for_each_class_is_a_support_set(tmp_path):
     rows = flat_images(tmp_path / "s", {c: x[:1] for c, x in CLASSES.items()})
     put(tmp_path / "s/names.csv", text("photo,bird\n", "{n}.png,{c}")(rows))
     assert list(read_support(tmp_path / "s")) == list(CLASSES)
+
+
+def test_a_label_retyped_in_a_word_processor_is_the_same_class(tmp_path):
+    rows = flat_images(tmp_path / "s", CLASSES)
+    spellings = ["Ross's {}", "Ross\u2019s {}", "Ross's\u00a0 {}\u200b"]
+    lines = [f"{n}.png,{spellings[n % 3].format(c)}" for n, c in rows]
+    put(tmp_path / "s/labels.csv", "\n".join(["filename,label", *lines]))
+    assert [len(images) for images in read_support(tmp_path / "s").values()] == list(SIZES.values())
+
+
+def test_one_list_keeps_the_splits_that_the_folders_give(tmp_path, prepare):
+    lines = [f"{s}/{n}.png,{c}" for s, cs in SPLITS.items() for n, c in flat_images(tmp_path / "s" / s, cs)]
+    put(tmp_path / "s/metadata.csv", "\n".join(["file_name,label", *lines]))
+    assert members(prepare(tmp_path / "s")) == MEMBERS
