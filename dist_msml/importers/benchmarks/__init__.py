@@ -1,6 +1,10 @@
 """The benchmarks that `prepare` knows by name. A new one is a file here, and its line in BENCHMARKS."""
 
-__lazy_modules__ = ["dist_msml.importers.found", "dist_msml.importers.tree"]
+__lazy_modules__ = [
+    "dist_msml.importers.benchmarks.benchmark",
+    "dist_msml.importers.found",
+    "dist_msml.importers.tree",
+]
 
 from importlib import import_module
 
