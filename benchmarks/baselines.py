@@ -60,7 +60,7 @@ class Baseline:
     def __init__(self, ours: MSML, bf16: bool) -> None:
         self.net, self.stages, self.bf16 = plain_wrn(ours.backbone.net, self.layout), ours.stages, bf16
         self.weight, self.bias = (nn.Parameter(p.detach().clone()) for p in (ours.weight, ours.bias))
-        self.scale = ours._scale
+        self.scale = ours.feature_transforms
         self.step_sizes = ours.log_step_sizes.exp().tolist()
         self.optimizer = torch.optim.Adam([p for p in self.net.parameters() if p.requires_grad], 1e-4)
 

@@ -22,8 +22,8 @@ from benchmarks.metasgd_rivals import Rival, WrittenOutNorm, as_rival
 from dist_msml.core.process import keep_freed_memory
 from dist_msml.core.world import single_process
 from dist_msml.data.tasks import Tasks
-from dist_msml.evaluation.memory import tasks_at_once
-from dist_msml.methods import build_method
+from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.methods import build_method, resolve
 from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.settings import EpisodeSettings, Settings
 from dist_msml.settings.recipes import load_settings
@@ -82,7 +82,10 @@ def checked_steps(
     if compiled:
         rivals["torch.func.vmap, compiled"] = (mapped, torch.compile(mapped.vmap), count)
     data = make_tasks(count, settings.episode, world.device, dtype)
-    at_once = tasks_at_once(method, settings.episode, world)
+    shape = settings.episode
+    at_once = TaskRunner(method, resolve(settings).data, world).tasks_at_once(
+        shape.ways * shape.shots, shape.ways * shape.queries, shape.ways
+    )
     ours = partial(step, method, lambda tasks: method(tasks, [1])[0], at_once, *data)
     steps: dict[str, Work] = {"dist-msml": ours}
     logits, exact = ours(), dtype == torch.float64

@@ -36,9 +36,12 @@ def agree(what: str, found: Tensor, expected: Tensor, tolerance: float = 2e-3) -
 def msml_rivals(load: Workload) -> dict[str, Work]:
     phase, method = load.meta_training(), load.method
     assert isinstance(method, MSML)
-    (images,) = load.pool.stream([phase.episodes.rows(range(phase.tasks))])
-    batch, s = Transform(load.settings.data, load.world.device)(images), len(phase.support_labels)
-    task = (batch[:, :s], phase.support_labels, batch[:, s:], phase.query_labels)
+    draw, s = phase.episodes.draw(range(phase.tasks)), phase.episodes.support
+    in_order = draw.places.argsort(1)  # the rivals take one order of labels for all tasks
+    (images,) = load.pool.stream([np.take_along_axis(draw.rows, in_order, 1)])
+    batch = Transform(load.settings.data, load.world.device)(images)
+    labels = torch.from_numpy(draw.labels[0, in_order[0]]).to(load.world.device)
+    task = (batch[:, :s], labels[:s], batch[:, s:], labels[s:])
     return {
         "ours": load.stepper(phase),
         "plain": partial(Plain(method, load.world.bf16).step, *task),
@@ -137,10 +140,16 @@ def testing(device: torch.device) -> Iterator[Row]:
     """10,000 episodes with frozen statistics. A CPU gets fewer images, which leaves less to hide behind."""
     check_backbone(device, Pass())
     dataset = stand_in_data(20, 600 if device.type == "cuda" else 40)
-    head = ("model.norm=frozen", "method.head_start=class_means", "method.feature_length=10")
+    head = (
+        "model.norm=frozen",
+        "method.head_start=class_means",
+        "method.feature_length=10",
+        "method.feature_limit=None",
+        "eval.episodes=10000",
+    )
     load = Workload("msml_paper_1shot", f"device={device.type}", *head)
     settings, world, backbone = load.settings, load.world, load.method.backbone
-    scorer = Scorer(dataset, "test", 10_000, settings, world)
+    scorer = Scorer(dataset, settings.eval, settings.episode, settings.data, world)
     rows, net, transform = (
         np.arange(len(scorer.pool)),
         plain_wrn(backbone.net).eval(),
@@ -156,7 +165,7 @@ def testing(device: torch.device) -> Iterator[Row]:
                 net(transform(images))
 
     rivals: dict[str, Work] = {
-        "embedding once, ours": partial(FeatureBank, backbone, scorer.pool, [rows], settings, world),
+        "embedding once, ours": partial(FeatureBank, backbone, scorer.pool, [rows], settings.data, world),
         "10,000 episodes, ours": partial(scorer.score, load.method),
         "embedding once, plain": plain,
     }
@@ -167,10 +176,13 @@ def testing(device: torch.device) -> Iterator[Row]:
 def data_rivals(load: Workload) -> dict[str, Work]:
     phase = load.meta_training()
     tasks = range(phase.tasks)
-    stream = load.pool.stream(map(phase.episodes.rows, itertools.repeat(tasks)))
+    ahead, draws = itertools.tee(map(phase.episodes.draw, itertools.repeat(tasks)))
+    stream = load.pool.stream(draw.rows for draw in ahead)
     return {
         "whole step": load.stepper(phase),
-        "drawing, reading and augmenting alone": lambda: phase.augmented(next(stream), tasks),
+        "drawing, reading and augmenting alone": lambda: phase.runner.transform(
+            *phase.augmented(next(stream), tasks, next(draws))
+        ),
     }
 
 

@@ -11,15 +11,14 @@ from dist_msml.core.world import World, single_process
 from dist_msml.data.dataset import Dataset, open_dataset
 from dist_msml.data.pool import Pool
 from dist_msml.data.writer import write_arrays
-from dist_msml.evaluation.memory import training_budget
-from dist_msml.methods import build_method
-from dist_msml.models import preprocessing
-from dist_msml.settings.recipes import load_settings, replace
+from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.methods import build_method, resolve
+from dist_msml.settings.recipes import load_settings
 from dist_msml.training.compiling import compile_backbone
 from dist_msml.training.engines.base import DataParallel
-from dist_msml.training.loop import Phase
-from dist_msml.training.meta_training import MetaTraining
-from dist_msml.training.pretraining import Pretraining
+from dist_msml.training.objectives.episodes import MetaTraining
+from dist_msml.training.objectives.pretraining import Pretraining
+from dist_msml.training.phase import Phase
 
 
 def stand_in_data(classes: int = 20, images: int = 25) -> Dataset:
@@ -41,19 +40,22 @@ def stand_in_data(classes: int = 20, images: int = 25) -> Dataset:
 
 class Workload:
     def __init__(self, recipe: str, *overrides: str, world: World | None = None) -> None:
-        settings = load_settings(recipe, overrides)
-        self.settings = replace(settings, preprocessing(settings))
+        self.settings = settings = resolve(load_settings(recipe, overrides))
         self.world = world or single_process(self.settings)
         self.method = build_method(self.settings).to(self.world.device)
-        compile_backbone(self.method, self.settings)
-        budget = training_budget(self.settings)
+        compile_backbone(TaskRunner(self.method, settings.data, self.world), settings.compile)
+        budget = settings.data.training_budget
         self.pool = Pool(stand_in_data(), ["train"], self.settings.data, budget, self.world.device)
 
     def meta_training(self) -> MetaTraining:
-        return MetaTraining(self.method, self.pool, self.settings, self.world)
+        own = self.settings
+        return MetaTraining(
+            self.method, self.pool, own.train, own.train_episode, own.data, own.seed, self.world
+        )
 
     def pretraining(self) -> Pretraining:
-        return Pretraining(self.method.backbone, self.pool, self.settings, self.world)
+        own = self.settings
+        return Pretraining(self.method.backbone, self.pool, own.pretrain, own.data, own.seed, self.world)
 
     def stepper(self, phase: Phase) -> Callable[[], Tensor]:
         """Takes the next step, from drawing its images to updating the weights, and returns its loss."""

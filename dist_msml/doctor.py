@@ -3,21 +3,29 @@
 Under torchrun, each rank checks its own device, and the ranks check that they reach each other.
 """
 
+__lazy_modules__ = [
+    "torch",
+    "torch.distributed",
+    "dist_msml.core.world",
+    "msml_kernels.backends",
+    "msml_kernels.selfcheck",
+]
+
 import argparse
 import platform
 import shutil
 import sys
 from collections.abc import Iterator
 from importlib import metadata
-from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
 
 from dist_msml.core.errors import reported_errors
+from dist_msml.core.world import World, join_alone, join_world, single_process
 from dist_msml.settings import Settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from dist_msml.core.world import World
+from msml_kernels.backends import device_obstacle
+from msml_kernels.selfcheck import check
 
 PACKAGES = ("dist-msml", "torch", "triton", "deepspeed", "wandb", "webdataset", "timm", "numpy")
 #: A line of the report, and whether it is free of faults.
@@ -25,7 +33,6 @@ Finding = tuple[str, bool]
 
 
 def versions() -> Iterator[str]:
-    import torch
 
     yield f"Python {platform.python_version()} on {platform.platform()}"
     for package in PACKAGES:
@@ -40,11 +47,7 @@ def versions() -> Iterator[str]:
     yield f"SLURM: {shutil.which('sbatch') or 'no sbatch on PATH'}"
 
 
-def check_collectives(world: "World") -> Finding:
-    import torch
-    import torch.distributed as dist
-
-    from dist_msml.core.world import join_alone
+def check_collectives(world: World) -> Finding:
 
     try:
         join_alone(world.device)
@@ -56,19 +59,16 @@ def check_collectives(world: "World") -> Finding:
     return f"Collectives: {backend}, all-reduce over {world.size} rank(s): {_verdict(right)}", right
 
 
-def check_device(world: "World", label: str) -> Iterator[Finding]:
-    from msml_kernels.backends import device_obstacle
-    from msml_kernels.selfcheck import check
+def check_device(world: World, label: str) -> Iterator[Finding]:
 
-    yield f"{label}{_describe(world.device)}; precision=auto is {'bf16' if world.bf16 else 'fp32'}", True
+    yield f"{label}{_describe(world.device)}; precision=auto is {world.precision}", True
     if obstacle := device_obstacle(world.device):
         yield f"  Triton is not used: {obstacle}", True
     for name, backend, error, passed in check(world.device):
         yield f"  {name:<28} {backend:<7} relative error {error:.1e}  {_verdict(passed)}", passed
 
 
-def _describe(device: "torch.device") -> str:
-    import torch
+def _describe(device: torch.device) -> str:
 
     if device.type != "cuda":
         return f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
@@ -80,11 +80,7 @@ def _verdict(passed: bool) -> str:
     return "ok" if passed else "FAILED"
 
 
-def findings(settings: Settings, world: "World") -> Iterator[Finding]:
-    import torch
-    import torch.distributed as dist
-
-    from dist_msml.core.world import single_process
+def findings(settings: Settings, world: World) -> Iterator[Finding]:
 
     yield from ((line, True) for line in versions())
     yield check_collectives(world)
@@ -104,7 +100,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
     settings = Settings(device=parser.parse_args(argv).device)
-    from dist_msml.core.world import join_world
 
     faults = 0
     with reported_errors(), join_world(settings) as world:

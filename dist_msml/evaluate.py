@@ -1,11 +1,21 @@
 """Score a finished run again, with other shots, data or episode counts, and print the result as JSON."""
 
+__lazy_modules__ = [
+    "dist_msml.core.world",
+    "dist_msml.evaluation.results",
+    "dist_msml.runs.folder",
+    "dist_msml.runs.trained",
+]
+
 import argparse
 import json
 
 from dist_msml.core.errors import reported_errors
 from dist_msml.core.process import tune_process
+from dist_msml.core.world import join_world
+from dist_msml.evaluation.results import score_again
 from dist_msml.runs.folder import RunFolder
+from dist_msml.runs.trained import load_trained
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -23,9 +33,6 @@ def main(argv: list[str] | None = None) -> None:
     tune_process()
     with reported_errors():
         settings = RunFolder(arguments.run).settings(overrides)
-        from dist_msml.core.world import join_world
-        from dist_msml.runs.trained import load_trained, score_again
-
         with join_world(settings) as world:
             results = score_again(load_trained(arguments.run, overrides), world)
             if world.leader:

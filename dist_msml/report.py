@@ -1,11 +1,24 @@
 """Compare runs in one self-contained HTML page, and write its table as Markdown and LaTeX."""
 
+__lazy_modules__ = [
+    "dist_msml.reporting.page",
+    "dist_msml.reporting.plots",
+    "dist_msml.reporting.runs",
+    "dist_msml.reporting.sweep",
+    "dist_msml.reporting.table",
+]
+
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from dist_msml.core.errors import UserError, reported_errors, say
 from dist_msml.core.files import write_text
+from dist_msml.reporting.page import render
+from dist_msml.reporting.plots import swept
+from dist_msml.reporting.runs import read_runs
+from dist_msml.reporting.sweep import find_sweep
+from dist_msml.reporting.table import tabulate, to_latex, to_markdown
 
 SIGNATURE = "Written by dist-msml report, which replaces it."
 
@@ -35,9 +48,6 @@ def write_report(
     folders: Sequence[str | Path], out: Path, against: str | None = None, images: bool = True
 ) -> list[Path]:
     """Write the page to `out`, and beside it the table (.md, .tex) and any sweep's plot (.svg)."""
-    from dist_msml.reporting.runs import read_runs
-    from dist_msml.reporting.sweep import find_sweep
-    from dist_msml.reporting.table import tabulate, to_latex, to_markdown
 
     page = out / "report.html" if out.is_dir() else out
     if page.suffix.lower() not in (".html", ".htm"):
@@ -45,8 +55,6 @@ def write_report(
     runs = read_runs(folders)
     sweep = find_sweep(runs, against)
     table = tabulate(runs, sweep.key if sweep else None)
-    from dist_msml.reporting.page import render  # matplotlib takes a while to import
-    from dist_msml.reporting.plots import swept
 
     plot = (sweep.key, swept(sweep)) if sweep else None
     texts = {

@@ -1,10 +1,15 @@
 """Make the runs that a table of results still lacks, and print it beside the published figures."""
 
+__lazy_modules__ = ["dist_msml.core.world", "dist_msml.reporting.reproduction", "dist_msml.training.run"]
+
 import argparse
 
 from dist_msml.core.errors import reported_errors
 from dist_msml.core.process import tune_process
+from dist_msml.core.world import join_world
 from dist_msml.reporting.published import TABLES
+from dist_msml.reporting.reproduction import plan_runs, results_table
+from dist_msml.training.run import train
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -30,12 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments, overrides = parser.parse_known_args(argv)
     tune_process()
     with reported_errors():
-        from dist_msml.reporting.reproduction import plan_runs, results_table
-
         planned = plan_runs(arguments.table, arguments.only, overrides)
-        from dist_msml.core.world import join_world
-        from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
-
         with join_world(next(iter(planned.values()))) as world:
             for number, (row, settings) in enumerate(planned.items(), start=1):
                 world.say(f"Row {number} of {len(planned)}: {row.name}")

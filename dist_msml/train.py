@@ -1,10 +1,16 @@
 """Pretrain a backbone, meta-train it and test it. The same command resumes the run."""
 
-import argparse
+__lazy_modules__ = ["dist_msml.data.dataset", "dist_msml.training.run"]
 
-from dist_msml.core.errors import reported_errors
+import argparse
+import os
+
+from dist_msml.core.errors import reported_errors, say
 from dist_msml.core.process import tune_process
+from dist_msml.data.dataset import open_dataset
+from dist_msml.settings import Settings
 from dist_msml.settings.recipes import load_settings, recipe_names
+from dist_msml.training.run import train
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -15,15 +21,25 @@ def main(argv: list[str] | None = None) -> None:
         epilog=f"Recipes: {', '.join(recipe_names())}. Example: --config msml_omniglot episode.shots=5",
         allow_abbrev=False,
     )
-    parser.add_argument("--config", default="demo", help="a recipe's name or a YAML file (default: demo)")
+    parser.add_argument(
+        "--config", help="a recipe's name or a YAML file (default: demo, or photos with data of your own)"
+    )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
     arguments, overrides = parser.parse_known_args(argv)
     tune_process()
     with reported_errors():
-        settings = load_settings(arguments.config, overrides)
-        from dist_msml.training.run import train  # torch takes seconds to import: check the settings first
+        settings = load_settings(arguments.config, overrides) if arguments.config else _default(overrides)
+        train(settings)  # only now is torch imported, which takes seconds
 
-        train(settings)
+
+def _default(overrides: list[str]) -> Settings:
+    """The demo sees 28 grey pixels. That suits glyphs, whose rotations are classes, and no photo."""
+    settings = load_settings("demo", overrides)
+    if (path := settings.data.path) in (None, "synthetic") or open_dataset(path).rotated:
+        return settings
+    if not int(os.environ.get("RANK", 0)):
+        say("Taking the `photos` recipe. --config dinov2 is more accurate, and --config demo is for glyphs.")
+    return load_settings("photos", overrides)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from dist_msml.core.world import single_process
+from dist_msml.evaluation.results import score_again
+from dist_msml.methods import resolve
+from dist_msml.runs.trained import load_trained
 from dist_msml.settings.recipes import load_settings
 from dist_msml.training.run import train
 
@@ -41,12 +45,17 @@ TINY = [
 
 
 def tiny_settings(*overrides):
-    return load_settings("demo", [*TINY, *overrides])
+    return resolve(load_settings("demo", TINY, overrides))
 
 
 def tiny_run(folder, *overrides):
     """Train in this process, and return the results."""
     return train(tiny_settings(f"run.dir={folder}", *overrides))
+
+
+def evaluate(folder, *overrides):
+    run = load_trained(folder, overrides)
+    return score_again(run, single_process(run.settings))
 
 
 def torchrun(ranks, *arguments):

@@ -16,8 +16,17 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with scratch.open("rb") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        raise named(error, path, scratch) from None
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def named(error: OSError, path: Path, scratch: Path | None = None) -> OSError:
+    """A write that fails, as on a full disk, names no file. This one names `path`."""
+    if error.errno and error.filename in (None, str(scratch)):
+        return OSError(error.errno, error.strerror, str(path))
+    return error
 
 
 def write_text(path: Path, text: str) -> None:

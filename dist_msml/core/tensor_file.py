@@ -13,7 +13,7 @@ from torch import Tensor
 from dist_msml.core.errors import UserError
 from dist_msml.core.files import atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 differs in the names of some tensors: see runs/migration.py
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise UserError(f"{path} is damaged: {error}") from None
     if "format_version" not in metadata:
         raise UserError(f"{path} was not written by dist-msml")
-    if metadata["format_version"] != str(FORMAT_VERSION):
+    if metadata["format_version"] not in map(str, range(1, FORMAT_VERSION + 1)):
         raise UserError(
             f"{path} has format version {metadata['format_version']}; upgrade dist-msml to read it"
         )

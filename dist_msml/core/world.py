@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,10 +14,20 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dist_msml.core.errors import UserError, say
-from dist_msml.settings import Settings
 
-T = TypeVar("T")
 START_SECONDS = 1800  # as long as PyTorch waits for a rank
+CPU_WORK_BYTES = 128 << 20  # a CPU is fastest on small batches, whose activations stay near its caches
+
+
+class Hardware(Protocol):
+    """The settings that choose a device and its arithmetic."""
+
+    @property
+    def device(self) -> str: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def deterministic(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,17 @@ class World:
     @property
     def leader(self) -> bool:
         return self.rank == 0
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.bf16 else "fp32"
+
+    @property
+    def work_bytes(self) -> int:
+        """The room for activations. It depends on the hardware alone, so a run repeats on the same one."""
+        if self.device.type != "cuda":
+            return CPU_WORK_BYTES
+        return int(torch.cuda.get_device_properties(self.device).total_memory) // (3 * self.ranks_per_device)
 
     def share(self, items: range) -> range:
         """This rank's part of `items`. Shares differ by one at most, and rank 0 has a largest."""
@@ -53,7 +74,7 @@ class World:
         dist.all_reduce(count, group=self.control)
         return bool(count)
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_leader[T](self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone. Every rank gets its result, or its error."""
         if self.size == 1:
             return work()
@@ -93,7 +114,7 @@ class World:
         )
 
 
-def single_process(settings: Settings, local_rank: int = 0) -> World:
+def single_process(settings: Hardware, local_rank: int = 0) -> World:
     """A world of this process alone, on the device and in the precision that the settings ask for."""
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise UserError("device=cuda, but PyTorch finds no GPU")
@@ -113,7 +134,7 @@ def single_process(settings: Settings, local_rank: int = 0) -> World:
 
 
 @contextmanager
-def join_world(settings: Settings) -> Iterator[World]:
+def join_world(settings: Hardware) -> Iterator[World]:
     """Join the ranks that a launcher started, if one did. A caller's own process group is used and kept."""
     alone = single_process(settings, int(os.environ.get("LOCAL_RANK", 0)))
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -123,6 +144,11 @@ def join_world(settings: Settings) -> Iterator[World]:
     local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
     sharing = -(-local // torch.cuda.device_count()) if on_gpu else local
     ours = not dist.is_initialized()
+    if ours and (unset := [key for key in ("RANK", "MASTER_ADDR", "MASTER_PORT") if key not in os.environ]):
+        raise UserError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but no launcher has set {', '.join(unset)}. "
+            "Start the ranks with torchrun, or unset WORLD_SIZE to run one process."
+        )
     with _lost_ranks_reported():
         if ours:
             _connect(alone.device if on_gpu and sharing == 1 else None)  # NCCL refuses two ranks on one GPU

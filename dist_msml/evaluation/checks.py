@@ -1,32 +1,65 @@
 """What must hold before a run starts, so that nothing fails an hour in and no test class leaks."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from dist_msml.core.errors import UserError
-from dist_msml.data.dataset import Dataset
+from dist_msml.core.errors import UserError, some
+from dist_msml.data.dataset import Dataset, open_dataset
 from dist_msml.data.identity import seen_classes
 from dist_msml.runs.checkpoint import Provenance
 from dist_msml.settings import EpisodeSettings
 
 
-def check_episodes(dataset: Dataset, splits: Sequence[str], shape: EpisodeSettings) -> None:
-    """These splits together must be able to fill an episode, from any of their classes."""
-    classes = [entry for split in splits for entry in dataset.classes(split)]
-    where = f"the {'+'.join(splits)} split of {dataset.name}"
-    if len(classes) < shape.ways:
-        raise UserError(
-            f"{where} has {len(classes)} classes, and a task needs {shape.ways}: lower episode.ways"
+class Need(NamedTuple):
+    """Episodes of this shape will be drawn from these splits together."""
+
+    splits: Sequence[str]
+    shape: EpisodeSettings
+    #: The settings that the shape comes from.
+    ways_key: str = "episode.ways"
+    queries_key: str = "episode.queries"
+
+
+def open_data(path: str | None) -> Dataset:
+    if not path:
+        raise UserError("set data.path to a folder that `dist-msml prepare` made")
+    return open_dataset(path)
+
+
+def check_episodes(dataset: Dataset, needs: Sequence[Need]) -> None:
+    """Any classes of a split must be able to fill an episode. The advice serves all the needs at once."""
+    pools = [
+        sorted((c for s in need.splits for c in dataset.classes(s)), key=lambda c: c.count) for need in needs
+    ]
+    asked = needs[0].shape.shots
+    shots = min(asked, *(classes[0].count - 1 for classes in pools))
+    faults, cures = [], {"episode.shots": shots} if shots < asked else {}
+    for need, classes in zip(needs, pools, strict=True):
+        shape, where = need.shape, f"the {'+'.join(need.splits)} split of {dataset.name}"
+        images = asked + shape.queries
+        if len(classes) < shape.ways:
+            faults.append(f"{where} has {len(classes)} classes, and a task needs {shape.ways}")
+        if small := [f"{c.name!r} has {c.count}" for c in classes if c.count < images]:
+            faults.append(
+                f"a task needs {images} images of a class ({asked} shots + {shape.queries} queries), "
+                f"but in {where} {some(small)}"
+            )
+        limits = (
+            (need.ways_key, shape.ways, len(classes)),
+            (need.queries_key, shape.queries, classes[0].count - shots),
         )
-    needed = shape.shots + shape.queries
-    small = sorted((entry for entry in classes if entry.count < needed), key=lambda entry: entry.count)
-    if small:
-        named = ", ".join(f"{entry.name!r} has {entry.count}" for entry in small[:5])
-        more = f", and {len(small) - 5} more classes have too few" if len(small) > 5 else ""
-        room = small[0].count - shape.shots
-        cure = f"Set episode.queries={room}" if room > 0 else "Lower episode.shots and episode.queries"
+        cures |= {key: min(most, cures.get(key, most)) for key, wanted, most in limits if most < wanted}
+    if faults:
+        possible = shots > 0 and min(map(len, pools)) > 1
+        advice = f"Set {' '.join(f'{key}={value}' for key, value in sorted(cures.items()))} or add images."
         raise UserError(
-            f"a task needs {needed} images of a class ({shape.shots} shots + {shape.queries} queries), "
-            f"but in {where} {named}{more}. {cure}, or add images."
+            ";\n".join(faults)
+            + ".\n"
+            + (
+                advice
+                if possible
+                else "No task is that small: a split needs 2 classes, and a class 2 images."
+            )
         )
 
 

@@ -1,7 +1,7 @@
 """Features computed once for each image, for backbones whose features do not depend on the task."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -11,9 +11,12 @@ from dist_msml.core.files import cache_dir
 from dist_msml.core.world import World
 from dist_msml.data.augment import Transform
 from dist_msml.data.pool import Pool, to_device
-from dist_msml.evaluation.memory import images_at_once
 from dist_msml.models.backbone import Backbone
-from dist_msml.settings import Settings
+from dist_msml.settings import DataSettings
+
+
+def images_at_once(backbone: Backbone, world: World) -> int:
+    return min(max(8, world.work_bytes // backbone.activation_bytes), 1024)
 
 
 class FeatureBank:
@@ -24,7 +27,7 @@ class FeatureBank:
         backbone: Backbone,
         pool: Pool,
         wanted: Iterable[np.ndarray],
-        settings: Settings,
+        data: DataSettings,
         world: World,
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
@@ -35,16 +38,16 @@ class FeatureBank:
                 break
         self.places, self.world = np.cumsum(needed) - 1, world
         self.features = _allocate(int(needed.sum()), backbone.features, pool.budget // 2, world.device)
-        self._fill(backbone, pool, np.flatnonzero(needed), Transform(settings.data, world.device), check_stop)
+        self._fill(backbone, pool, np.flatnonzero(needed), Transform(data, world.device), check_stop)
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         """rows [...] -> features [..., d]"""
         picked = self.features.index_select(0, to_device(self.places[rows.ravel()], self.features.device))
         return to_device(picked, self.world.device).unflatten(0, rows.shape)
 
-    def tasks(self, rows: np.ndarray, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """rows [tasks, s + q], labels [s] -> support [tasks, s, d], labels [tasks, s], query [tasks, q, d]"""
-        return self[rows[:, : len(labels)]], labels.expand(len(rows), -1), self[rows[:, len(labels) :]]
+    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
+        """As `Pool.stream`, with features in place of pixels."""
+        return (self[rows] for rows in batches)
 
     @torch.no_grad()
     def _fill(

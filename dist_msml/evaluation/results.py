@@ -1,33 +1,71 @@
-"""What results.json and `evaluate` report."""
+"""The final score of a run, and a finished run's score under other settings."""
 
 from typing import Any
 
-from dist_msml.data.dataset import Dataset
+import torch
+
+from dist_msml.core.errors import UserError
+from dist_msml.core.plugins import code_hash
+from dist_msml.core.world import World
+from dist_msml.data.augment import Transform
+from dist_msml.data.tasks import Tasks
+from dist_msml.evaluation.checks import Need, check_episodes, check_unseen, open_data
+from dist_msml.evaluation.fitting import fitted
 from dist_msml.evaluation.interval import ci95
-from dist_msml.evaluation.scoring import Scores
+from dist_msml.evaluation.scoring import Scorer, Scores
 from dist_msml.methods import Method
 from dist_msml.runs.checkpoint import Provenance
+from dist_msml.runs.trained import TrainedRun
 from dist_msml.settings import Settings
 
+FORMAT_VERSION = 2
+COLLAPSED = 1e-4  # features that differ by less than this share of their size tell no images apart
 
-def summarise(
-    scores: Scores, method: Method, dataset: Dataset, settings: Settings, provenance: Provenance
-) -> dict[str, Any]:
+
+def plugins_hash(settings: Settings) -> str | None:
+    return code_hash([settings.method.name, settings.model.backbone])
+
+
+def final_scores(scorer: Scorer, method: Method) -> Scores:
+    """A backbone that has collapsed gets an error, not a result of chance with an interval of zero."""
+    scores = scorer.score(method)
+    if scores.final.mean() < 110 / scorer.shape.ways and scorer.world.any(_collapsed(scorer, method)):
+        raise UserError(
+            "the backbone has collapsed: it gives every image the same features, so there is no result. "
+            "Unless the images are all alike, train in a new run.dir with a lower pretrain.lr or train.lr."
+        )
+    return scores
+
+
+@torch.no_grad()
+def _collapsed(scorer: Scorer, method: Method) -> bool:
+    (pixels,) = scorer.pool.stream(
+        [scorer.episodes.draw([0]).rows[:, : scorer.episodes.support : scorer.shape.shots]], once=True
+    )
+    images = Transform(scorer.data, pixels.device)(pixels)
+    tasks = Tasks(images, torch.arange(images.shape[1], device=images.device)[None], images.shape[1])
+    (features,) = method.backbone.embed_part(tasks, slice(None))
+    return bool((features - features[0]).abs().max() <= COLLAPSED * features.abs().max())
+
+
+def summarise(scores: Scores, scorer: Scorer, provenance: Provenance, code: str | None) -> dict[str, Any]:
+    """What results.json and `evaluate` report."""
+    dataset = scorer.dataset
     results = {
-        "format_version": settings.format_version,
+        "format_version": FORMAT_VERSION,
         "accuracy": float(scores.final.mean()),
         "ci95": ci95(scores.final),
         "episodes": len(scores.final),
-        "ways": settings.episode.ways,
-        "shots": settings.episode.shots,
-        "queries": settings.episode.queries,
-        "split": settings.eval.split,
-        "episode_seed": settings.eval.seed,
-        "transductive": method.backbone.transductive,
+        **scorer.shape.model_dump(),
+        "split": scorer.which.split,
+        "episode_seed": scorer.which.seed,
+        "transductive": scores.transductive,
         "outside_data": provenance.outside_data,
         "data": dataset.name,
         "synthetic": dataset.synthetic,
         "data_hash": dataset.data_hash,
+        "code_hash": code,
+        "precision": scorer.world.precision,
         "loss": scores.loss,
         "accuracy_by_step": scores.curve(),
     }
@@ -39,6 +77,25 @@ def summarise(
             "gain_ci95": ci95(gain),
         }
     return results
+
+
+def score_again(run: TrainedRun, world: World) -> dict[str, Any]:
+    settings, shape, split = run.settings, run.settings.episode, run.settings.eval.split
+    dataset = open_data(settings.data.path)
+    check_episodes(dataset, [Need([split], shape)])
+    run = fitted(run, world)
+    method, provenance, code = run.method, run.provenance, plugins_hash(settings)
+    check_unseen(dataset, split, provenance)
+    dataset.verify([split])
+    world.say(method.describe(world.device, shape.ways, shape.ways * shape.shots))
+    if method.fixed_ways not in (None, shape.ways):
+        world.say(f"The method was trained for {method.fixed_ways} ways, and these tasks have {shape.ways}.")
+    if code and run.code_hash not in (None, code):
+        world.say("The weights were trained with other plug-in code than they are scored with.")
+    if provenance.classes and dataset.data_hash != run.data_hash and not provenance.outside_data:
+        provenance = Provenance(provenance.classes, f"the data set with the hash {run.data_hash[:12]}")
+    scorer = Scorer(dataset, settings.eval, shape, settings.data, world)
+    return summarise(final_scores(scorer, method), scorer, provenance, code)
 
 
 def headline(results: dict[str, Any]) -> str:

@@ -1,7 +1,9 @@
 """Runs a method on fixed episodes. It changes no weight or buffer, and draws no random number."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import tee
 
 import numpy as np
 import torch
@@ -9,24 +11,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_msml.core.errors import UserError
+from dist_msml.core.streams import Stream
 from dist_msml.core.world import World
-from dist_msml.data.augment import Transform
 from dist_msml.data.dataset import Dataset
-from dist_msml.data.episodes import Episodes, Stream
+from dist_msml.data.episodes import Episodes
 from dist_msml.data.pool import Pool, to_device
-from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.features import FeatureBank
-from dist_msml.evaluation.memory import scoring_budget, tasks_at_once, work_bytes
-from dist_msml.methods import FeatureMethod, Method
+from dist_msml.evaluation.probe import Coupling, probe
+from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.methods import Method
 from dist_msml.methods.protonet import cosine_to_means
-from dist_msml.settings import Settings
+from dist_msml.settings import DataSettings, EpisodeSettings, EvalSettings
 
 CURVE_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
-MOST_TASKS = 64  # enough images to fill a GPU, and few enough to leave every rank a share
+MOST_TASKS, MOST_ON_FEATURES = 64, 2048  # at once: enough to fill a GPU
 
 
 class NotFiniteError(UserError):
     """A score would be meaningless."""
+
+    def __init__(self, cause: str, method: Method) -> None:
+        super().__init__(f"{cause}. Try {' or '.join([*method.cures_for_divergence(), 'precision=fp32'])}.")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,9 @@ class Scores:
     loss: float
     #: That of cosine to the class means on the same features, where features are computed once.
     cosine: np.ndarray | None
+    transductive: bool
+    #: On rank 0, the first episode's logits [q, ways].
+    first: Tensor | None
 
     @property
     def final(self) -> np.ndarray:
@@ -46,80 +54,96 @@ class Scores:
         return {str(step): float(values.mean()) for step, values in self.by_step.items()}
 
 
+@contextmanager
+def evaluating(method: Method) -> Iterator[None]:
+    """Without gradients, and with a method's own dropout and batch norm layers at rest."""
+    was_training = method.training
+    method.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        method.train(was_training)
+
+
 class Scorer:
-    """The first `count` episodes of a split. They depend on `eval.seed`, so all runs meet the same ones."""
+    """The first episodes of a split. They depend on `eval.seed`, so all runs meet the same ones."""
 
     def __init__(
         self,
         dataset: Dataset,
-        split: str,
-        count: int,
-        settings: Settings,
+        which: EvalSettings,
+        shape: EpisodeSettings,
+        data: DataSettings,
         world: World,
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
-        self.split, self.count, self.settings, self.world = split, count, settings, world
-        self.check_stop = check_stop
-        self.pool = Pool(dataset, [split], settings.data, scoring_budget(settings), world.device)
-        stream = Stream.VAL if split == "val" else Stream.TEST
-        self.episodes = Episodes(self.pool.counts, settings.episode, settings.eval.seed, stream)
-        self.support_labels = to_device(self.episodes.support_labels, world.device)
-        self.query_labels = to_device(self.episodes.query_labels, world.device)
-        self.bank: FeatureBank | None = None
+        self.dataset, self.which, self.shape, self.data = dataset, which, shape, data
+        self.world, self.check_stop, self.count = world, check_stop, which.episodes
+        self.pool = Pool(dataset, [which.split], data, data.scoring_budget, world.device)
+        stream = Stream.VAL if which.split == "val" else Stream.TEST
+        self.episodes = Episodes(self.pool.counts, shape, which.seed, stream)
+        self.source: Pool | FeatureBank | None = None
 
-    @torch.no_grad()
     def score(self, method: Method) -> Scores:
+        with evaluating(method):
+            return self._score(TaskRunner(method, self.data, self.world))
+
+    def _score(self, runner: TaskRunner) -> Scores:
+        method, world, ways, s = runner.method, self.world, self.shape.ways, self.episodes.support
+        queries = self.episodes.images - s
         steps = sorted({*method.stages, *(step for step in CURVE_STEPS if step < max(method.stages))})
+        if self.source is None or any(p.requires_grad for p in method.backbone.parameters()):
+            wanted = self.episodes.rows_of(range(max(2, self.count)))  # the probe takes two
+            self.source = runner.source(self.pool, wanted, self.check_stop)
+        most = MOST_ON_FEATURES if runner.on_features else MOST_TASKS
+        at_once = min(runner.tasks_at_once(s, queries, ways, len(steps)), most, -(-self.count // world.size))
+        coupling = self._probe(runner, steps, at_once > 1)
         # A row for each step, then the cosine baseline, then the loss.
-        table = torch.zeros(len(steps) + 2, self.count, device=self.world.device)
-        if isinstance(method, FeatureMethod) and method.backbone.task_independent:
-            batches = self._from_features(method, steps)
-        else:
-            batches = self._from_images(method, steps)
-        with self.world.progress(self.split, self.count, "episode", quiet=True) as bar:
-            for chunk, logits in batches:
-                columns = slice(chunk.start, chunk.stop)
-                table[: len(logits), columns] = (logits.argmax(-1) == self.query_labels).sum(-1)
-                labels = self.query_labels.expand(len(chunk), -1)
-                table[-1, columns] = F.cross_entropy(
-                    logits[len(steps) - 1].mT, labels, reduction="none"
-                ).mean(1)
-                bar.update(min(len(chunk) * self.world.size, self.count - bar.n))
-        *correct, cosine, losses = self.world.sum(table).double().cpu().numpy()
+        table, first = torch.zeros(len(steps) + 2, self.count, device=world.device), None
+        with world.progress(self.which.split, self.count, "episode", quiet=True) as bar:
+            # A method that mixes the tasks of a batch would learn from the other episodes.
+            for chunk, inputs, labels in self._batches(1 if coupling.tasks else at_once):
+                columns, known, answers = slice(chunk.start, chunk.stop), labels[:, :s].clone(), labels[:, s:]
+                if runner.on_features:
+                    baseline = cosine_to_means(inputs[:, :s], known, inputs[:, s:], ways)
+                    table[-2, columns] = (baseline.argmax(-1) == answers).sum(-1)
+                logits = runner(inputs, known, ways, steps)
+                table[:-2, columns] = (logits.argmax(-1) == answers).sum(-1)
+                table[-1, columns] = F.cross_entropy(logits[-1].mT, answers, reduction="none").mean(1)
+                first = logits[-1, 0] if chunk.start == 0 else first
+                bar.update(min(len(chunk) * world.size, self.count - bar.n))
+        *correct, cosine, losses = world.sum(table).double().cpu().numpy()
         if broken := np.count_nonzero(~np.isfinite(losses)):
             raise NotFiniteError(
-                f"the loss is not finite on {broken} of {self.count} {self.split} episodes. "
-                "Try a lower method.step_size or train.lr, method.feature_length=10, or method.retract=true."
+                f"the loss is not finite on {broken} of {self.count} {self.which.split} episodes", method
             )
-        percent = 100 / len(self.query_labels)
+        percent = 100 / queries
         by_step = {step: row * percent for step, row in zip(steps, correct, strict=True)}
-        return Scores(by_step, float(losses.mean()), cosine * percent if self.bank else None)
+        return Scores(
+            by_step,
+            float(losses.mean()),
+            cosine * percent if runner.on_features else None,
+            coupling.queries,
+            first,
+        )
 
-    def _chunks(self, size: int) -> list[range]:
-        """This rank's chunks, padded with empty ones so that all ranks check for a stop equally often."""
-        starts = range(size * self.world.rank, self.count + size * self.world.rank, size * self.world.size)
-        return [range(self.count)[start : start + size] for start in starts]
+    def _probe(self, runner: TaskRunner, steps: list[int], batched: bool) -> Coupling:
+        draw = self.episodes.draw([0, 1])
+        (pair,) = self._inputs([draw.rows])
+        labels = to_device(draw.labels[0, : self.episodes.support].copy(), self.world.device)
+        return Coupling(*map(self.world.any, probe(runner, pair, labels, self.shape.ways, steps, batched)))
 
-    def _from_images(self, method: Method, steps: list[int]) -> Iterator[tuple[range, Tensor]]:
-        shape, transform = self.settings.episode, Transform(self.settings.data, self.world.device)
-        chunks = self._chunks(min(tasks_at_once(method, shape, self.world), MOST_TASKS))
-        for chunk, images in zip(chunks, self.pool.stream(map(self.episodes.rows, chunks)), strict=True):
+    def _inputs(self, rows: Iterable[np.ndarray]) -> Iterator[Tensor]:
+        assert self.source is not None
+        return self.source.stream(rows)
+
+    def _batches(self, size: int) -> Iterator[tuple[range, Tensor, Tensor]]:
+        """This rank's episodes, with their inputs and labels. All ranks check for a stop equally often."""
+        rank, ranks = self.world.rank, self.world.size
+        chunks = [range(self.count)[at + size * rank :][:size] for at in range(0, self.count, size * ranks)]
+        ahead, draws = tee(map(self.episodes.draw, chunks))
+        for chunk, inputs, draw in zip(chunks, self._inputs(draw.rows for draw in ahead), draws, strict=True):
             self.check_stop()
             if chunk:
-                tasks = Tasks(transform(images), self.support_labels.expand(len(chunk), -1), shape.ways)
-                with self.world.autocast():
-                    logits = method(tasks, steps)
-                yield chunk, logits.float()
-
-    def _from_features(self, method: FeatureMethod, steps: list[int]) -> Iterator[tuple[range, Tensor]]:
-        backbone, ways, images = method.backbone, self.settings.episode.ways, self.episodes.images
-        if self.bank is None or any(parameter.requires_grad for parameter in backbone.parameters()):
-            everything = range(self.count)
-            wanted = (self.episodes.rows(everything[at : at + 256]) for at in range(0, self.count, 256))
-            self.bank = FeatureBank(backbone, self.pool, wanted, self.settings, self.world, self.check_stop)
-        episode_bytes = 4 * images * (3 * backbone.features + 2 * ways * len(steps))
-        for chunk in self._chunks(min(max(1, work_bytes(self.world) // episode_bytes), 2048)):
-            self.check_stop()
-            if chunk:
-                task = (*self.bank.tasks(self.episodes.rows(chunk), self.support_labels), ways)
-                yield chunk, torch.cat([method.classify(*task, steps), cosine_to_means(*task)[None]])
+                yield chunk, inputs, to_device(draw.labels, self.world.device)

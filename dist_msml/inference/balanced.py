@@ -5,15 +5,13 @@ So every task takes the same number from each class, the tasks together take all
 averaged. With equal shots there is one task: the method as it was tested.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_msml.data.tasks import Tasks
-from dist_msml.methods import METHODS, FeatureMethod, Method
-from msml_kernels.backends import no_autocast
+from dist_msml.evaluation.probe import probe
+from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.methods import Method
 
 #: The most activations that one task's support images may hold. It is fixed, since it shapes the tasks.
 SUPPORT_BYTES = 4 << 30
@@ -31,58 +29,52 @@ def most_images(method: Method) -> int:
     return max(1, SUPPORT_BYTES // method.backbone.activation_bytes)
 
 
-def queries_independent(method: Method) -> bool:
-    """Whether the method promises that a query's logits do not depend on the other queries of its task."""
-    return type(method) in METHODS.values() or getattr(method, "independent_queries", False)
-
-
 class BalancedTasks:
-    """`support` is features [s, d] for a FeatureMethod, pixels [s, resize, resize, channels] otherwise."""
+    """`support` holds the runner's inputs, class by class. A query's logits depend on no other query."""
 
-    def __init__(
-        self,
-        method: Method,
-        support: Tensor,
-        counts: np.ndarray,
-        transform: Callable[[Tensor], Tensor],
-        work_bytes: int,
-    ) -> None:
-        self.method, self.support, self.transform, self.work_bytes = method, support, transform, work_bytes
-        self.on_features, self.ways = isinstance(method, FeatureMethod), len(counts)
-        rows = balanced_tasks(counts, None if self.on_features else most_images(method))
+    @torch.no_grad()
+    def __init__(self, runner: TaskRunner, support: Tensor, counts: np.ndarray) -> None:
+        self.runner, self.support, self.ways, method = runner, support, len(counts), runner.method
+        self.last = [max(method.stages)]
+        rows = balanced_tasks(counts, None if runner.on_features else most_images(method))
         self.rows = torch.from_numpy(rows).flatten(1).to(support.device)
         self.labels = torch.arange(self.ways, device=support.device).repeat_interleave(rows.shape[-1])
-        #: How many queries to take at once. Each call adapts anew, so this outnumbers the support images.
-        self.chunk = 4096 if self.on_features else max(2 * len(self.labels), min(256, most_images(method)))
+        #: How many queries to take at once. A call may need the support again, so this outnumbers its images.
+        self.chunk = 4096 if runner.on_features else max(2 * len(self.labels), min(256, most_images(method)))
+        one_each = support[self.rows[0, :: rows.shape[-1]]]
+        pair = torch.stack([torch.cat([one_each, one_each[queries]]) for queries in ([0, 1, 0], [1, 0, 1])])
+        coupling = probe(runner, pair, self.labels.unique(), self.ways, self.last, batched=True)
+        self.together, self.batched = method.independent_queries and not any(coupling), not coupling.tasks
+        self.groups = self.rows.split(self._tasks_at_once(self.chunk))
+        # A method that adapts the backbone has a copy of it for each task.
+        copies = 0 if runner.on_features else len(rows) * sum(p.nbytes for p in method.parameters())
+        once = self.together and copies <= SUPPORT_BYTES
+        self.adapted = [
+            runner.adapt(support[rows], self.labels.expand(len(rows), -1), self.ways) if once else None
+            for rows in self.groups
+        ]
 
+    @torch.no_grad()
     def logits(self, query: Tensor) -> Tensor:
         """query [q, ...], of the support's kind -> [q, ways]"""
         total = torch.zeros(len(query), self.ways, device=query.device)
-        if queries_independent(self.method):
-            for rows in self.rows.split(self._tasks_at_once(len(query))):
-                total += self._run(self.support[rows], query.expand(len(rows), *query.shape)).sum(0)
+        if self.together:
+            for rows, adapted in zip(self.groups, self.adapted, strict=True):
+                queries = query.expand(len(rows), *query.shape)
+                total += (adapted(queries) if adapted else self._run(self.support[rows], queries)).sum(0)
         else:  # each query gets a task of its own
             for rows in self.rows:
-                support = self.support[rows]
-                parts = query[:, None].split(self._tasks_at_once(1))
+                support, parts = self.support[rows], query[:, None].split(self._tasks_at_once(1))
                 total += torch.cat(
                     [self._run(support.expand(len(p), *support.shape), p)[:, 0] for p in parts]
                 )
         return total / len(self.rows)
 
     def _tasks_at_once(self, queries: int) -> int:
-        backbone, s = self.method.backbone, len(self.labels)
-        if self.on_features:
-            each = 4 * (s + queries) * (3 * backbone.features + 3 * self.ways + s)
-        else:
-            each = self.method.images_held(s, queries) * backbone.activation_bytes
-        return max(1, self.work_bytes // each)
+        return self.runner.tasks_at_once(len(self.labels), queries, self.ways) if self.batched else 1
 
     def _run(self, support: Tensor, query: Tensor) -> Tensor:
         """support [tasks, s, ...], query [tasks, q, ...] -> [tasks, q, ways]"""
-        method, labels, last = self.method, self.labels.expand(len(support), -1), [max(self.method.stages)]
-        if isinstance(method, FeatureMethod):
-            with no_autocast(support.device):  # copies: a method may work in place
-                return method.classify(support.contiguous(), labels, query.clone(), self.ways, last)[0]
-        images = self.transform(torch.cat([support, query], dim=1))
-        return method(Tasks(images, labels, self.ways), last)[0].float()
+        return self.runner(
+            torch.cat([support, query], 1), self.labels.expand(len(support), -1), self.ways, self.last
+        )[0]

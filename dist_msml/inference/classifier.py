@@ -12,19 +12,25 @@ import torch
 from torch import Tensor
 
 from dist_msml.core.errors import UserError, some
+from dist_msml.core.plugins import is_plugin
 from dist_msml.core.tensor_file import load_tensors, save_tensors
 from dist_msml.core.world import single_process
-from dist_msml.data.augment import Transform
 from dist_msml.data.pool import to_device
-from dist_msml.evaluation.memory import images_at_once, work_bytes
+from dist_msml.evaluation.features import images_at_once
+from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.evaluation.scoring import NotFiniteError
 from dist_msml.importers.support import read_support
 from dist_msml.inference.balanced import BalancedTasks, balanced_tasks, most_images
 from dist_msml.inference.inputs import Picture, as_list, read_pictures
 from dist_msml.inference.opening import ANYWHERE, open_method
-from dist_msml.methods import FeatureMethod, Method, build_method
-from dist_msml.models import is_plugin
+from dist_msml.methods import Method, build_method, resolve
+from dist_msml.models.statistics import freeze_statistics
+from dist_msml.runs.migration import upgraded_names
+from dist_msml.runs.trained import portable
 from dist_msml.settings import Settings
-from dist_msml.settings.recipes import from_values, replace, to_values
+from dist_msml.settings.migration import upgraded
+from dist_msml.settings.recipes import overridden
+from dist_msml.settings.values import to_values
 
 Label = str | int
 Unreadable = Callable[[str], object]
@@ -45,10 +51,10 @@ class Learner:
 
     def __init__(self, method: Method, settings: Settings) -> None:
         self.world = single_process(settings)
-        self.method, self.settings = method.to(self.world.device), settings
-        self.transform = Transform(settings.data, self.world.device)
+        self.method, self.settings = method.to(self.world.device).eval(), settings
         if method.backbone.norm == "batch":  # the queries' own statistics would tie them to each other
             method.backbone.norm = "support"
+        self.runner = TaskRunner(method, settings.data, self.world)
 
     def adapt(
         self,
@@ -60,7 +66,7 @@ class Learner:
         pictures = [picture for images in classes.values() for picture in images]
         counts = np.array([len(images) for images in classes.values()])
         learner, faults = self, list[str]()
-        if isinstance(self.method, FeatureMethod) and not self.method.backbone.task_independent:
+        if self.runner.head is not None and not self.runner.on_features:
             learner = self._with_statistics(pictures, counts)
         inputs = [part for _, part in learner.inputs(pictures, faults.append, "support")]
         _refuse(faults)
@@ -74,10 +80,7 @@ class Learner:
         decoded = read_pictures(pictures, self.settings.data, unreadable)
         with world.progress(name, len(pictures), "image", quiet=True) as bar:
             while batch := list(islice(decoded, images_at_once(backbone, world))):
-                part = to_device(np.stack([pixels for _, pixels in batch]), world.device)
-                if isinstance(self.method, FeatureMethod):
-                    with torch.no_grad(), world.autocast():
-                        part = backbone(self.transform(part))
+                part = self.runner.encode(to_device(np.stack([pixels for _, pixels in batch]), world.device))
                 bar.update(len(batch))
                 yield [place for place, _ in batch], part
 
@@ -88,10 +91,10 @@ class Learner:
         faults: list[str] = []
         decoded = list(read_pictures((pictures[row] for row in rows), self.settings.data, faults.append))
         _refuse(faults)
-        learner = Learner(copy.deepcopy(self.method), self.settings)
+        method = copy.deepcopy(self.method)
         images = to_device(np.stack([pixels for _, pixels in decoded]), self.world.device)
-        learner.method.backbone.freeze_statistics(self.transform(images))
-        return learner
+        freeze_statistics(method.backbone, self.runner.transform(images))
+        return Learner(method, self.settings)
 
 
 class Classifier:
@@ -100,9 +103,8 @@ class Classifier:
     def __init__(self, learner: Learner, classes: list[Label], counts: np.ndarray, support: Tensor) -> None:
         #: The labels, in the order of the columns of `probabilities`, and how many images each had.
         self.classes, self.shots = classes, counts.tolist()
-        self._learner, world = learner, learner.world
-        support = support.to(world.device)
-        self._tasks = BalancedTasks(learner.method, support, counts, learner.transform, work_bytes(world))
+        self._learner = learner
+        self._tasks = BalancedTasks(learner.runner, support.to(learner.world.device), counts)
 
     def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
         """The likeliest label of each image."""
@@ -131,14 +133,10 @@ class Classifier:
             yield from zip(places, self._classify(parts), strict=True)
 
     def _classify(self, parts: list[Tensor]) -> np.ndarray:
-        with torch.no_grad(), self._learner.world.autocast():
-            logits = torch.cat([self._tasks.logits(q) for q in torch.cat(parts).split(self._tasks.chunk)])
+        logits = torch.cat([self._tasks.logits(q) for q in torch.cat(parts).split(self._tasks.chunk)])
         probabilities = logits.softmax(-1).cpu().numpy()
         if not np.isfinite(probabilities).all():
-            raise UserError(
-                "the inner loop diverged on these images. "
-                "Try a lower method.step_size, method.feature_length=10, or method.retract=true."
-            )
+            raise NotFiniteError("the inner loop diverged on these images", self._learner.method)
         return probabilities
 
     def save(self, path: str | Path) -> None:
@@ -160,17 +158,18 @@ class Classifier:
         tensors, facts = load_tensors(Path(path))
         if facts.get("kind") != "classifier":
             raise UserError(f"{path} is not a saved classifier; for a run, give its folder and a support set")
-        anywhere = dict(override.split("=") for override in ANYWHERE) | {"device": device}
-        settings = replace(from_values(facts["settings"]), anywhere)
+        settings = overridden(portable(upgraded(facts["settings"], path)), [*ANYWHERE, f"device={device}"])
         code = [name for name in (settings.method.name, settings.model.backbone) if is_plugin(name)]
         if code and not trust_code:
             raise UserError(
                 f"{path} would run the code in {' and '.join(code)}. "
                 "If you trust it, pass --trust-code, or trust_code=True in Python."
             )
+        settings = resolve(settings)
         method, support = build_method(settings, pretrained=False), tensors.pop("support")
+        weights = {name.removeprefix("method."): value for name, value in tensors.items()}
         try:
-            method.load_state_dict({name.removeprefix("method."): value for name, value in tensors.items()})
+            method.load_state_dict(upgraded_names(weights, method))
         except RuntimeError as error:
             raise UserError(f"the weights in {path} do not fit this code: {error}") from None
         return cls(Learner(method, settings), facts["classes"], np.array(facts["shots"]), support)

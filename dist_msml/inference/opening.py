@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dist_msml.core.errors import UserError
-from dist_msml.methods import Method, build_method
+from dist_msml.core.world import single_process
+from dist_msml.evaluation.fitting import fitted
+from dist_msml.methods import Method, build_method, resolve
 from dist_msml.models import preprocessing
 from dist_msml.runs.trained import load_trained
 from dist_msml.settings import Settings
-from dist_msml.settings.recipes import load_settings, recipe_names, replace
+from dist_msml.settings.recipes import load_settings, recipe_names
 
 DEFAULT_RECIPE = "dinov2"
 # The run may come from another machine. In bf16 an image's features would change with the batch's size.
-ANYWHERE = ("device=auto", "method.backend=auto", "precision=fp32")
+ANYWHERE = ("device=auto", "precision=fp32")
 
 
 def open_method(source: str | Path, overrides: Sequence[str]) -> tuple[Method, Settings]:
@@ -20,14 +22,14 @@ def open_method(source: str | Path, overrides: Sequence[str]) -> tuple[Method, S
     is_recipe = name in recipe_names() and not (path / "config.yaml").is_file()
     if path.is_dir() and not is_recipe:
         run = load_trained(path, overrides)
-        return run.method, run.settings
+        return fitted(run, single_process(run.settings)).method, run.settings
     if is_recipe or path.suffix in (".yaml", ".yml"):
         settings = load_settings(name if is_recipe else path, overrides)
     elif path.exists() or ("/" in name and ":" not in name):
         raise UserError(f"there is no run folder {name}")
     else:
         settings = _backbone_alone(name, overrides)
-    settings = replace(settings, preprocessing(settings))
+    settings = resolve(settings)
     method = build_method(settings)
     if not method.backbone.outside_data:
         raise UserError(
@@ -42,7 +44,7 @@ def _backbone_alone(name: str, overrides: Sequence[str]) -> Settings:
     own_size = [] if name.removeprefix("timm:") in (usual, usual.partition(".")[0]) else ["data.size=null"]
     settings = load_settings(DEFAULT_RECIPE, [f"model.backbone={name}", *own_size, *overrides])
     try:
-        preprocessing(settings)
+        preprocessing(settings.model, settings.data)
     except UserError as error:
         recipes = ", ".join(recipe_names())
         raise UserError(f"{name} is no run folder and no recipe ({recipes}), and {error}") from None

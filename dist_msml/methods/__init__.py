@@ -3,18 +3,41 @@
 import torch
 
 from dist_msml.core.errors import UserError
-from dist_msml.core.plugins import load_plugin
+from dist_msml.core.plugins import is_plugin, load_plugin
 from dist_msml.data.tasks import Tasks
 from dist_msml.methods.base import FeatureMethod, Method
+from dist_msml.methods.keys import options_checked, typed_settings
 from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.methods.msml import MSML
 from dist_msml.methods.protonet import ProtoNet
-from dist_msml.models import build_backbone
-from dist_msml.settings import Settings
+from dist_msml.models import build_backbone, preprocessing
+from dist_msml.models.backbone import Backbone
+from dist_msml.models.trainable import choose_trainable
+from dist_msml.models.transforms import TransformSettings
+from dist_msml.settings import MethodSettings, Settings
+from dist_msml.settings.values import replace
 
-__all__ = ["FeatureMethod", "Method", "Tasks", "build_method"]
+__all__ = [
+    "FeatureMethod",
+    "Method",
+    "MethodSettings",
+    "Tasks",
+    "TransformSettings",
+    "build_method",
+    "resolve",
+]
 
-METHODS: dict[str, type[Method]] = {"msml": MSML, "metasgd": MetaSGD, "protonet": ProtoNet}
+METHODS: dict[str, type[Method]] = {
+    "msml": MSML,
+    "metasgd": MetaSGD,
+    "protonet": ProtoNet,
+}
+
+
+def resolve(settings: Settings) -> Settings:
+    """With the method's keys checked, and with every default that the method or the backbone gives."""
+    own = typed_settings(_kind(settings.method.name).settings_type, settings.method)
+    return replace(settings.model_copy(update={"method": own}), preprocessing(settings.model, settings.data))
 
 
 def build_method(settings: Settings, pretrained: bool = True) -> Method:
@@ -22,12 +45,26 @@ def build_method(settings: Settings, pretrained: bool = True) -> Method:
 
     Without `pretrained`, outside weights are not fetched: the caller has a run's own to load.
     """
-    name = settings.method.name
-    kind = load_plugin(name) if ":" in name else METHODS.get(name)
-    if not (isinstance(kind, type) and issubclass(kind, Method)):
-        raise UserError(f"method.name={name} is none of {', '.join(METHODS)}, or FILE.py:NAME of a Method")
+    settings = resolve(settings)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        backbone = build_backbone(settings, pretrained)
-        backbone.choose_trainable(settings.train.backbone)
-        return kind(backbone, settings)
+        backbone = build_backbone(settings.model, settings.data, pretrained)
+        choose_trainable(backbone, settings.train.backbone)
+        return build_on(backbone, settings)
+
+
+def build_on(backbone: Backbone, settings: Settings) -> Method:
+    """`settings` are resolved."""
+    with options_checked(settings.method) as own:
+        method = _kind(own.name)(backbone, settings.model_copy(update={"method": own}))
+    if method.fits_base_classes and not backbone.task_independent:
+        fitted = [f"method.{step.key}=true" for step in method.feature_transforms if step.fitted]
+        raise UserError(f"{' and '.join(fitted) or own.name} needs model.norm=frozen")
+    return method
+
+
+def _kind(name: str) -> type[Method]:
+    kind = load_plugin(name) if is_plugin(name) else METHODS.get(name)
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise UserError(f"method.name={name} is none of {', '.join(METHODS)}, or FILE.py:NAME of a Method")
+    return kind

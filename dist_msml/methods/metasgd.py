@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.methods.base import manifold_distance
-from dist_msml.methods.linear_head import LinearHeadMethod
-from dist_msml.methods.schedule import step_factors
+from dist_msml.methods.base import Adapted, manifold_distance
+from dist_msml.methods.inner_loop import InnerLoopMethod, InnerLoopSettings
 from dist_msml.models.adaptable import Adaptable
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings
@@ -30,7 +30,14 @@ class Weights(NamedTuple):
     bias: Tensor  # [tasks, 1, ways]
 
 
-class MetaSGD(LinearHeadMethod):
+class MetaSGDSettings(InnerLoopSettings):
+    steps: PositiveInt = 1
+
+
+class MetaSGD(InnerLoopMethod):
+    settings_type = MetaSGDSettings
+    independent_queries = True
+
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
         method = self.settings
@@ -54,13 +61,12 @@ class MetaSGD(LinearHeadMethod):
 
     def batched(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
         """As `forward`, with all tasks in one batch on any device."""
-        logits = []
-        for step, weights in enumerate(self.adapt(tasks, stages[-1]), start=1):
-            if step in stages:
-                query = self.network.query(weights.backbone, tasks)
-                with no_autocast(query.device):
-                    logits.append(self._scale(query) @ weights.head + weights.bias)
-        return torch.stack(logits)
+        steps = enumerate(self.adapt(tasks, stages[-1]), start=1)
+        return torch.stack([self._logits(weights, tasks) for step, weights in steps if step in stages])
+
+    def adapt_to_support(self, support: Tensor, labels: Tensor, ways: int) -> Adapted:
+        weights = self._adapted(Tasks(support, labels, ways))
+        return lambda query: self._logits(weights, Tasks(torch.cat([support, query], 1), labels, ways))
 
     def adapt(self, tasks: Tasks, steps: int) -> Iterator[Weights]:
         """Each task's weights after 1, 2, ..., `steps` inner steps."""
@@ -72,7 +78,7 @@ class MetaSGD(LinearHeadMethod):
         with no_autocast(backbone.device):
             head, bias = self._start(features, tasks.labels, tasks.ways)
         weights = Weights(backbone, head.expand(len(tasks), -1, -1), bias.expand(len(tasks), 1, -1))
-        for step, factor in enumerate(step_factors(self.settings)[:steps]):
+        for step, factor in enumerate(self.settings.step_factors()[:steps]):
             if step:
                 linked = second_order
                 point, features = self._support(weights.backbone, tasks, linked)
@@ -112,22 +118,31 @@ class MetaSGD(LinearHeadMethod):
 
     @torch.no_grad()
     def diagnostics(self, tasks: Tasks) -> dict[str, float]:
-        adapted = deque(self.adapt(tasks, self.settings.steps), maxlen=1)[0]
+        adapted = self._adapted(tasks)
         start = self.network.flatten()
-        figures = {"adaptation": (adapted.backbone - start).norm(dim=-1).mean() / start.norm()}
+        metrics = {"adaptation": (adapted.backbone - start).norm(dim=-1).mean() / start.norm()}
         if self.settings.learn_step_size:
             sizes = self.step_sizes["backbone"]
-            figures["step_size"], figures["step_size_spread"] = sizes.mean(), sizes.std()
-            figures["negative_step_sizes"] = (sizes < 0).float().mean()
-            figures["head_step_size"] = self.step_sizes["head"].mean()
+            metrics["step_size"], metrics["step_size_spread"] = sizes.mean(), sizes.std()
+            metrics["negative_step_sizes"] = (sizes < 0).float().mean()
+            metrics["head_step_size"] = self.step_sizes["head"].mean()
         if self.prior_weight is not None:
-            figures["prior_weight"] = self.prior_weight
-        numbers = {name: float(value) for name, value in figures.items()}
+            metrics["prior_weight"] = self.prior_weight
+        numbers = {name: float(value) for name, value in metrics.items()}
         if self.settings.geometry == "stiefel":
             numbers["adapted_manifold_distance"] = manifold_distance(adapted.head)
             if self.fixed_ways:
                 numbers["manifold_distance"] = manifold_distance(self.weight)
         return numbers
+
+    def _adapted(self, tasks: Tasks) -> Weights:
+        return deque(self.adapt(tasks, self.settings.steps), maxlen=1)[0]
+
+    def _logits(self, weights: Weights, tasks: Tasks) -> Tensor:
+        query = self.network.query(weights.backbone, tasks)
+        with no_autocast(query.device):
+            logits: Tensor = self.feature_transforms(query) @ weights.head + weights.bias
+        return logits
 
     def _support(self, backbone: Tensor, tasks: Tasks, linked: bool) -> tuple[Tensor, Tensor]:
         """The point to take the gradient at, and the support features there, `linked` to the outer graph.
@@ -138,7 +153,7 @@ class MetaSGD(LinearHeadMethod):
         with torch.enable_grad():
             features = self.network.support(point, tasks)
             with no_autocast(features.device):
-                return point, self._scale(features)
+                return point, self.feature_transforms(features)
 
     def _step_sizes(self, ways: int, factor: float) -> Weights:
         sizes = [self.step_sizes[name] for name in Weights._fields]

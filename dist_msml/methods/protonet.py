@@ -5,17 +5,26 @@ With `method.metric=cosine` this is "cosine to the class means". Inductive unles
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_msml.methods.base import FeatureMethod, class_means
+from dist_msml.methods.base import Adapted, FeatureMethod, class_means
 from dist_msml.models.backbone import Backbone
+from dist_msml.models.transforms import TransformSettings
 from dist_msml.settings import Settings
 
 
+class ProtoNetSettings(TransformSettings):
+    metric: Literal["cosine", "euclidean"] = "cosine"
+
+
 class ProtoNet(FeatureMethod):
+    settings_type = ProtoNetSettings
+    independent_queries = True
+
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
         if self.settings.metric == "cosine":
@@ -24,14 +33,22 @@ class ProtoNet(FeatureMethod):
     def classify(
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]
     ) -> Tensor:
+        return ProtoNet.adapt_to_support(self, support, labels, ways)(query)[None]
+
+    def adapt_to_support(self, support: Tensor, labels: Tensor, ways: int) -> Adapted:
         if self.settings.metric == "cosine":
-            return (self.log_sharpness.exp() * cosine_to_means(support, labels, query, ways))[None]
+            cosine = cosine_head(support, labels, ways)
+            return lambda query: self.log_sharpness.exp() * cosine(query)
         means = class_means(support, labels, ways)
         # Minus the squared distance, without the query's own length, which softmax ignores.
-        return (2 * query @ means - means.square().sum(-2, keepdim=True))[None]
+        return lambda query: 2 * query @ means - means.square().sum(-2, keepdim=True)
+
+
+def cosine_head(support: Tensor, labels: Tensor, ways: int) -> Adapted:
+    """Gives each query's cosine to each class's mean of unit-length support features."""
+    means = F.normalize(class_means(F.normalize(support, dim=-1), labels, ways), dim=-2)
+    return lambda query: F.normalize(query, dim=-1) @ means
 
 
 def cosine_to_means(support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
-    """[tasks, q, ways]: each query's cosine to each class's mean of unit-length support features."""
-    means = class_means(F.normalize(support, dim=-1), labels, ways)
-    return F.normalize(query, dim=-1) @ F.normalize(means, dim=-2)
+    return cosine_head(support, labels, ways)(query)

@@ -60,7 +60,13 @@ class Adaptable:
         def run(weights: Tensor, images: Tensor, keys: Tensor | None) -> Tensor:
             """For all tasks, or without their dimension for one; images are [..., images, h, w, channels]."""
             count, keys = weights.shape[:-1].numel(), None if keys is None else keys.flatten()
-            how = Pass("running" if self.backbone.task_independent else "task", count, reference, keys)
+            how = Pass(
+                "running" if self.backbone.task_independent else "task",
+                count,
+                reference,
+                keys,
+                recompute=False,
+            )
             inputs = (images.flatten(0, -4).permute(0, 3, 1, 2), how)
             features: Tensor = functional_call(self.backbone, self.unflatten(weights), inputs)
             return features.unflatten(0, images.shape[:-3])

@@ -1,29 +1,22 @@
 """Wraps any network from images to features, so that tasks keep their statistics and dropout apart."""
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.models.layers import ConvNorm, Pass, Scope, TaskDropout, TaskNorm
-from dist_msml.settings import Norm
+from dist_msml.models.layers import Pass, Scope, TaskDropout, TaskNorm
+from dist_msml.models.measuring import measure
+from dist_msml.models.recomputing import in_force
+from dist_msml.settings.sections import Norm
 
 FROZEN = Pass()
 
 
-class _CountingScope(Scope):
-    #: How many images the network is running on.
-    images = 0
-
-
 class _ForeignNorm(TaskNorm):
     """Stands in for a network's own batch norm, whose input may have a row for each token of each image."""
-
-    scope: _CountingScope
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() > 2 or len(x) == self.scope.images or self.scope.current.statistics != "task":
@@ -52,9 +45,9 @@ class Backbone(nn.Module):
         self.mirror = mirror
         #: Where the weights come from, if they were trained elsewhere.
         self.outside_data = outside_data
-        #: The hashes of the classes that the weights were trained on, if they come from another run.
+        #: The identities of the classes that the weights were trained on, if they come from another run.
         self.seen_classes: list[str] = []
-        self.net, self.norm, self.scope = _task_aware(net).eval(), norm, _CountingScope()
+        self.net, self.norm, self.scope = _task_aware(net).eval(), norm, Scope()
         # In evaluation mode some of timm's layers keep values computed from their weights, which go stale.
         self._caching = [layer for layer in self.net.modules() if hasattr(layer, "attention_bias_cache")]
         self.image_shape = (channels, size, size)
@@ -65,7 +58,9 @@ class Backbone(nn.Module):
                 layer.seed = seed
         self.has_statistics = any(isinstance(layer, TaskNorm) for layer in self.net.modules())
         self.has_dropout = any(isinstance(layer, TaskDropout) and layer.rate for layer in self.net.modules())
-        self.features = self.count_features(size, "check data.size and data.channels")
+        self.features, self.activation_bytes = measure(
+            self, self.image_shape, "check data.size and data.channels"
+        )
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -90,11 +85,10 @@ class Backbone(nn.Module):
         return self._run(pairs, replace(how, keys=keys)).unflatten(0, (-1, 2)).mean(1)
 
     def _run(self, images: Tensor, how: Pass) -> Tensor:
-        self.scope.current, self.scope.images = how, len(images)
         try:
-            features: Tensor = self.net(images)
+            with in_force(self.scope, how, len(images)):
+                features: Tensor = self.net(images)
         finally:
-            self.scope.current = FROZEN
             for layer in self._caching:
                 layer.attention_bias_cache = {}  # type: ignore[assignment]
         # A copy, since a CUDA graph writes its next output over this one.
@@ -114,72 +108,6 @@ class Backbone(nn.Module):
         how = Pass("running" if self.task_independent else "task", len(tasks), reference, keys)
         images = tasks.images[:, part].movedim(2, -1).flatten(0, 1).permute(0, 3, 1, 2)
         return self(images, how).unflatten(0, (len(tasks), -1))
-
-    @torch.no_grad()
-    def freeze_statistics(self, images: Tensor) -> None:
-        """From now on, normalise every image as the `support` mode would with these support images."""
-
-        def unbiased_to_biased(layer: TaskNorm, _inputs: object, output: Tensor) -> None:
-            layer.running_var *= 1 - output.shape[1] / output.numel()
-
-        norms = [layer for layer in self.net.modules() if isinstance(layer, TaskNorm)]
-        hooks = [layer.register_forward_hook(unbiased_to_biased) for layer in norms]
-        self.fold_biases()
-        self(images, Pass("batch", momentum=1.0))
-        for hook in hooks:
-            hook.remove()
-        self.norm = "frozen"
-
-    @torch.no_grad()
-    def fold_biases(self) -> None:
-        """Move each ConvNorm's bias into its stored mean. Do so before a pass that measures that mean."""
-        for layer in self.net.modules():
-            if isinstance(layer, ConvNorm):
-                layer.norm.running_mean -= layer.bias
-                layer.bias.zero_()
-
-    def normalised_filters(self) -> list[nn.Parameter]:
-        """The filters that are known to be followed by a batch norm, which cancels their scale."""
-        return [layer.weight for layer in self.net.modules() if isinstance(layer, ConvNorm)]
-
-    def choose_trainable(self, choice: Literal["none", "subset", "all"]) -> None:
-        """The paper's subset is the biases, the norm parameters and the 1x1 convolutions."""
-        for parameter in self.parameters():
-            in_subset = parameter.dim() <= 1 or parameter.shape[2:] == (1, 1)
-            parameter.requires_grad_(choice == "all" or (choice == "subset" and in_subset))
-
-    @cached_property
-    def activation_bytes(self) -> int:
-        """About what one image leaves in memory for the backward pass: twice its layers' outputs."""
-        sizes: list[int] = []
-
-        def note(_layer: nn.Module, _inputs: object, output: object) -> None:
-            sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
-
-        layers = [layer for layer in self.net.modules() if any(True for _ in layer.parameters(recurse=False))]
-        hooks = [layer.register_forward_hook(note) for layer in layers]
-        self._probe(self.image_shape)
-        for hook in hooks:
-            hook.remove()
-        return max(2 * sum(sizes), 1)
-
-    @torch.no_grad()
-    def _probe(self, image_shape: tuple[int, ...]) -> Tensor:
-        like = next(self.parameters(), torch.empty(0))
-        return self(like.new_zeros(1, *image_shape))
-
-    def count_features(self, size: int, cure: str) -> int:
-        """How many it gives for images of this size. `cure` is the advice if it cannot take them."""
-        image_shape = (self.image_shape[0], size, size)
-        try:
-            shape = self._probe(image_shape).shape
-        except (RuntimeError, AssertionError) as error:
-            raise UserError(
-                f"the backbone cannot take images of shape {image_shape}; {cure} ({error})"
-            ) from None
-        if len(shape) != 2:
-            raise UserError(f"a backbone returns [images, features]; this one returns {list(shape)}")
-        return shape[1]
 
 
 def _task_aware(module: nn.Module) -> nn.Module:

@@ -31,6 +31,7 @@ class Pass:
     reference   for `task`, how many of a task's first images give its statistics; None for all
     keys        [images], picking each image's dropout masks; None turns dropout off
     sum_ranks   for `batch`, sums a tensor in place over the ranks that share the batch
+    recompute   whether activation checkpointing may run layers again: not with each task's own weights
     """
 
     statistics: Literal["running", "task", "batch"] = "running"
@@ -39,6 +40,7 @@ class Pass:
     keys: Tensor | None = None
     momentum: float = 0.1
     sum_ranks: Callable[[Tensor], object] | None = None
+    recompute: bool = True
 
 
 class Scope:
@@ -46,6 +48,8 @@ class Scope:
 
     def __init__(self) -> None:
         self.current = Pass()
+        #: How many images the network is running on.
+        self.images = 0
 
 
 class TaskNorm(nn.Module):

@@ -5,11 +5,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from dist_msml.core.errors import UserError
+from dist_msml.methods import resolve
 from dist_msml.reporting.published import TABLES, Row
 from dist_msml.reporting.runs import read_runs
 from dist_msml.reporting.table import caveats, filled_columns, interval, paired_difference, to_markdown
 from dist_msml.settings import Settings
-from dist_msml.settings.recipes import load_settings, replace
+from dist_msml.settings.recipes import load_settings
+from dist_msml.settings.values import replace
 
 
 def plan_runs(table: str, patterns: Sequence[str], overrides: Sequence[str]) -> dict[Row, Settings]:
@@ -23,7 +25,7 @@ def plan_runs(table: str, patterns: Sequence[str], overrides: Sequence[str]) -> 
             names = ", ".join(row.name for row in rows)
             raise UserError(f"no row of {table} matches {pattern!r}. Its rows are: {names}.")
     wanted = {row for row in rows if any(fnmatch(row.name, pattern) for pattern in patterns or ["*"])}
-    planned = {row: load_settings(row.recipe, [*overrides, *row.overrides]) for row in rows}
+    planned = {row: resolve(load_settings(row.recipe, overrides, row.overrides)) for row in rows}
     sources = {row.backbone for row in wanted if not planned[row].pretrain.reuse}
     return {
         row: _placed(settings, row, Path(settings.run.dir or f"runs/{table}"))

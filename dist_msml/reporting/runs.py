@@ -13,7 +13,7 @@ import numpy as np
 from dist_msml.core.errors import UserError
 from dist_msml.runs.folder import RunFolder, read_json
 from dist_msml.settings import Settings
-from dist_msml.settings.recipes import differences
+from dist_msml.settings.identity import differences
 
 #: Runs that agree in these met the same episodes, in the same order.
 EPISODE_KEYS = ("data_hash", "split", "ways", "shots", "queries", "episode_seed")

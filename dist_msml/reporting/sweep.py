@@ -6,7 +6,8 @@ from typing import Any
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.reporting.runs import Run, varying_keys
-from dist_msml.settings.recipes import differences, to_values
+from dist_msml.settings.identity import differences
+from dist_msml.settings.values import to_values
 
 #: Runs that differ in these alone are repeats of one another.
 REPEATS = ("seed", "eval.seed", "eval.episodes")
@@ -34,6 +35,10 @@ def find_sweep(runs: Sequence[Run], key: str | None = None) -> Sweep | None:
     data = [f"{run.results['data']} ({run.results['data_hash'][:6]})" for run in done]
     if len({run.results["data_hash"] for run in done}) > 1:
         columns["data"] = data
+    if len({(run.settings.method.name, run.results.get("code_hash")) for run in done}) > len(
+        {run.settings.method.name for run in done}
+    ):
+        columns["code"] = [str(run.results.get("code_hash"))[:6] for run in done]
     if key is not None:
         return _against(key, done, columns)
     names = [name for name in columns if name not in REPEATS] or [name for name in columns if name == "seed"]

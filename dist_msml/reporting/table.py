@@ -6,7 +6,7 @@ from typing import Any
 
 from dist_msml.evaluation.interval import ci95
 from dist_msml.reporting.runs import Run, varying_keys
-from dist_msml.settings.recipes import to_values
+from dist_msml.settings.values import to_values
 
 Table = list[list[str]]  # the first row is the header
 NUMERIC = ("Episodes", "Accuracy (%)", "Published", "Paired difference", "Gain over cosine")
@@ -73,6 +73,7 @@ def _row(run: Run, keys: list[str], references: dict[tuple[Any, ...], Run]) -> d
         "Run": run.name,
         "Method": settings.method.name,
         "Backbone": settings.model.backbone,
+        "Code": (results.get("code_hash") or "")[:6],
         "Data": f"{results['data']}, {results['split']} ({results['data_hash'][:6]})" if results else "",
         "Task": f"{settings.episode.ways}-way {settings.episode.shots}-shot",
         **{key: str(to_values(settings).get(key)) for key in keys},

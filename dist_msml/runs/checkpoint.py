@@ -15,7 +15,7 @@ GROUPS = ("weights", "optimizer", "best")
 class Provenance:
     """What a set of weights has seen."""
 
-    #: The hashes of the classes that it was trained on.
+    #: The identities of the classes that it was trained on.
     classes: list[str] = field(default_factory=list)
     #: Where its backbone came from, if it was trained on other data than the run's.
     outside_data: str | None = None
@@ -27,7 +27,7 @@ class Progress:
     provenance: Provenance
     phase: Literal["pretrain", "train"] = "pretrain"
     step: int = 0
-    #: The figures summed over the `unlogged` steps since the last line of metrics.
+    #: The metrics summed over the `unlogged` steps since the last line of metrics.
     totals: list[float] = field(default_factory=list)
     unlogged: int = 0
     #: The length of metrics.jsonl. What lies beyond is from steps that will be taken again.
@@ -36,6 +36,9 @@ class Progress:
     best_step: int | None = None
     best_accuracy: float | None = None
     transfer_accuracy: float | None = None
+    #: Of the plug-ins' code, and of the backbone that `pretrain.reuse` gave.
+    code_hash: str | None = None
+    reused_hash: str | None = None
 
 
 @dataclass

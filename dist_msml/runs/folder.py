@@ -1,17 +1,23 @@
 """The files of a run, and the rule that one job at a time, with the same settings, may write them."""
 
+__lazy_modules__ = ["dist_msml.methods"]  # a report needs no torch
+
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from dist_msml.core.errors import UserError
 from dist_msml.core.files import write_text
+from dist_msml.methods import resolve
 from dist_msml.settings import Settings
-from dist_msml.settings.recipes import differences, load_settings, to_yaml
+from dist_msml.settings.identity import differences
+from dist_msml.settings.recipes import overridden, read_values, to_yaml
+from dist_msml.settings.values import Values
 
 LOCK_WAIT_SECONDS = 5  # lets the workers of a job that was just killed finish dying
 
@@ -30,9 +36,12 @@ class RunFolder:
         self.results = self.path / "results.json"
 
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
+        return overridden(self.values(), overrides)
+
+    def values(self) -> Values:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
-        return load_settings(self.config, overrides)
+        return read_values(self.config)
 
     def require_finished(self) -> None:
         self.settings()
@@ -55,21 +64,44 @@ class RunFolder:
             yield
 
     def write_config(self, settings: Settings) -> None:
-        write_text(self.config, to_yaml(settings))
+        write_text(self.config, to_yaml(settings.model_dump()))
 
     def _check(self, settings: Settings) -> None:
-        if self.config.exists():
-            changed = differences(self.settings(), settings)
-            if changed:
-                lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
-                raise UserError(
-                    f"{self.path} holds a run with other settings:{lines}\n"
-                    "Repeat its settings to resume it, or choose another run.dir."
-                )
+        records = (
+            self.metrics,
+            self.checkpoint,
+            self.pretrained,
+            self.model,
+            self.episodes,
+            self.sample,
+            self.results,
+        )
+        found = next((file.name for file in records if file.exists()), None)
+        if not self.config.exists():
+            if found:
+                raise UserError(f"{self.path} has a {found} but no config.yaml; choose another run.dir")
             return
-        for file in (self.metrics, self.checkpoint, self.pretrained, self.model, self.episodes, self.results):
-            if file.exists():
-                raise UserError(f"{self.path} has a {file.name} but no config.yaml; choose another run.dir")
+        if not (found or _as_a_run_writes_it(self.config.read_bytes())):
+            raise UserError(
+                f"{self.config} is a file of your own, and a run writes its settings under that name. "
+                "Rename the file, or choose another run.dir."
+            )
+        stored = self.settings()
+        if changed := differences(
+            resolve(stored) if stored.method.name == settings.method.name else stored, settings
+        ):
+            lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
+            raise UserError(
+                f"{self.path} holds a run with other settings:{lines}\n"
+                "Repeat its settings to resume it, or choose another run.dir."
+            )
+
+
+def _as_a_run_writes_it(content: bytes) -> bool:
+    try:
+        return content.startswith(b"format_version:") and content == to_yaml(yaml.safe_load(content)).encode()
+    except yaml.YAMLError:
+        return False
 
 
 def read_json(path: Path) -> Any:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dist_msml.core.files import named
+
 
 class MetricsFile:
     def __init__(self, path: Path, length: int) -> None:
@@ -18,9 +20,9 @@ class MetricsFile:
         try:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
-        except OSError:
+        except OSError as error:
             os.truncate(self.path, length)  # a full disk leaves no half line
-            raise
+            raise named(error, self.path) from None
 
     def sync(self) -> int:
         """Put the file on disk, and return its length."""

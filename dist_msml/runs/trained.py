@@ -1,22 +1,24 @@
-"""Opens a finished run, and scores it again."""
+"""Opens a finished run, perhaps with other settings or another method."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import torch
+from torch import Tensor
 
 from dist_msml.core.errors import UserError
 from dist_msml.core.tensor_file import load_tensors
-from dist_msml.core.world import World
-from dist_msml.evaluation.checks import check_episodes, check_unseen
-from dist_msml.evaluation.results import summarise
-from dist_msml.evaluation.scoring import Scorer
-from dist_msml.methods import Method, build_method
+from dist_msml.methods import Method, build_method, build_on, resolve
 from dist_msml.runs.checkpoint import Provenance
 from dist_msml.runs.folder import RunFolder, read_json
+from dist_msml.runs.migration import upgraded_names
 from dist_msml.settings import Settings
-from dist_msml.settings.recipes import differences
-from dist_msml.training.plan import open_data
+from dist_msml.settings.identity import differences, same_method
+from dist_msml.settings.recipes import overridden
+from dist_msml.settings.values import Values, replace
 
 # Changing these could not alter a finished run, and accepting them would suggest that it did.
 TRAINING_ONLY = ("pretrain.", "train.", "data.train_on", "model.dropout", "model.weights", "eval.val_")
@@ -27,58 +29,78 @@ class TrainedRun:
     settings: Settings
     method: Method
     provenance: Provenance
+    #: What it was trained with.
+    data_path: str | None
     data_hash: str
+    code_hash: str | None
+    #: Whether the method has yet to be fitted on the base classes: see `evaluation.fitting`.
+    unfitted: bool
+
+
+def portable(values: Values) -> Values:
+    """Without the choice of kernels, which was made for another machine."""
+    return {key: value for key, value in values.items() if key != "method.backend"}
 
 
 def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
     """The run's chosen weights, on the CPU, in a method built with its settings and these overrides."""
     folder = RunFolder(path)
     folder.require_finished()
-    original, settings = folder.settings(), folder.settings(overrides)
-    changed = differences(original, settings)
-    _check_effective(original, settings, changed)
-    weights, facts = load_tensors(folder.model)
+    stored = portable(folder.values())
+    original, settings = overridden(stored), resolve(overridden(stored, overrides))
+    if same := same_method(original.method.name, settings.method.name):
+        original = resolve(replace(original, {"method.name": settings.method.name}))
+    changed = {key: value for key, (_, value) in differences(original, settings).items()}
+    if "seed" in changed:
+        raise UserError("seed: only training uses this; eval.seed chooses other episodes")
+    _refuse_idle(key for key in changed if key.startswith(TRAINING_ONLY))
     # A learned head has the ways that it was trained with.
     method = build_method(settings.model_copy(update={"episode": original.episode}), pretrained=False)
-    fresh = method.state_dict()
-    # A user's method is the same one after its file has moved.
-    if len({each.method.name.rpartition(":")[2] for each in (original, settings)}) > 1:
+    weights, facts = load_tensors(folder.model)
+    weights, fresh = upgraded_names(weights, method), method.state_dict()
+    if not same:
         weights = fresh | {name: value for name, value in weights.items() if name.startswith("backbone.")}
-    elif any(key.startswith("method.") and key != "method.name" for key in changed):
-        # What the method never learned follows the settings.
-        own = method.named_parameters(recurse=False)
-        weights |= {name: fresh[name] for name, parameter in own if not parameter.requires_grad}
+    elif own := {key: value for key, value in changed.items() if key.startswith("method.")}:
+        weights = method.feature_transforms.state_dict(prefix="feature_transforms.") | weights
+        weights |= {name: fresh[name] for name in _following_settings(method, original, own)}
     if misfits := [name for name in fresh if name not in weights or weights[name].shape != fresh[name].shape]:
         raise UserError(
             f"the weights in {folder.model} do not fit {', '.join(changed) or 'this code'}: {misfits[0]}"
         )
     method.load_state_dict({name: weights[name] for name in fresh})
-    return TrainedRun(settings, method, Provenance(**facts), read_json(folder.results)["data_hash"])
+    results = read_json(folder.results)
+    return TrainedRun(
+        settings,
+        method,
+        Provenance(**facts),
+        original.data.path,
+        results["data_hash"],
+        results.get("code_hash"),
+        unfitted=method.fit_depends_on(changed) if same else method.fits_base_classes,
+    )
 
 
-def _check_effective(original: Settings, settings: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
-    if "seed" in changed:
-        raise UserError("seed: only training uses this; eval.seed chooses other episodes")
-    # These are only where a learned value started.
-    optional = ("method.feature_length", "method.feature_power")
-    starts = [key for key in optional if None not in changed.get(key, [None])]
-    if original.method.learn_step_size and settings.method.learn_step_size:
-        starts += ["method.step_size", "method.step_schedule"]
-    if idle := [key for key in changed if key.startswith((*TRAINING_ONLY, *starts))]:
-        raise UserError(f"{', '.join(idle)}: only training uses this, and the run has finished")
+def _following_settings(method: Method, original: Settings, changed: Values) -> set[str]:
+    """The tensors that the method does not learn, and so takes from its settings.
+
+    A key that only says where a learned tensor starts is refused.
+    """
+    backbone = copy.deepcopy(method.backbone)
+
+    def start(settings: Settings) -> dict[str, Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            return build_on(backbone, settings).state_dict()
+
+    own = {name: p for name, p in method.named_parameters() if not name.startswith("backbone.")}
+    learned, moved = {name for name, p in own.items() if p.requires_grad}, dict[str, set[str]]()
+    for key, value in changed.items():
+        with suppress(UserError):  # some keys can only change together
+            before, after = start(original), start(replace(original, {key: value}))
+            moved[key] = {name for name in before.keys() & after if not before[name].equal(after[name])}
+    _refuse_idle(key for key, names in moved.items() if names & learned)
+    return set(own).union(*moved.values()).intersection(method.state_dict()) - learned
 
 
-def score_again(run: TrainedRun, world: World) -> dict[str, Any]:
-    settings, method, provenance = run.settings, run.method.to(world.device), run.provenance
-    split, shape = settings.eval.split, settings.episode
-    dataset = open_data(settings)
-    check_episodes(dataset, [split], shape)
-    check_unseen(dataset, split, provenance)
-    dataset.verify([split])
-    world.say(method.describe(world.device, shape.ways, shape.ways * shape.shots))
-    if method.fixed_ways not in (None, shape.ways):
-        world.say(f"The learned head has {method.fixed_ways} ways; these tasks start from their class means.")
-    if provenance.classes and dataset.data_hash != run.data_hash and not provenance.outside_data:
-        provenance = Provenance(provenance.classes, f"the data set with the hash {run.data_hash[:12]}")
-    scores = Scorer(dataset, split, settings.eval.episodes, settings, world).score(method)
-    return summarise(scores, method, dataset, settings, provenance)
+def _refuse_idle(keys: Iterable[str]) -> None:
+    if named := ", ".join(keys):
+        raise UserError(f"{named}: only training uses this, and the run has finished")

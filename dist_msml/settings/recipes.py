@@ -1,113 +1,59 @@
-"""Turns a recipe and command-line overrides into Settings, and compares two Settings."""
+"""Reads settings from a recipe or a YAML file, and from KEY=VALUE overrides."""
 
-import difflib
-import hashlib
-import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
 from dist_msml.core.errors import UserError
-from dist_msml.settings import Settings
+from dist_msml.settings.identity import same_method
+from dist_msml.settings.migration import upgraded
+from dist_msml.settings.sections import MethodSettings, Settings
+from dist_msml.settings.values import Values, flatten, from_values, known_keys, nearest
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-
-# These say where and how a run is computed, not what it computes, so they may change when it resumes.
-PLACEMENT = (
-    "name",
-    "device",
-    "deterministic",
-    "compile",
-    "engine",
-    "deepspeed.",
-    "run.",
-    "wandb.",
-    "data.path",
-    "data.memory_gb",
-    "method.backend",
-    "train.tasks_per_part",
-    "train.checkpoint_every",
-    "train.log_every",
-)
-# Newer than format version 1. At these values they stay out of a run's hash, so that its folder is found.
-ADDED = {
-    "pretrain.scale": 1.0,
-    "pretrain.muon_lr": None,
-    "pretrain.classifier": "linear",
-    "model.mirror": False,
-    "train.turn_classes": False,
-    "method.feature_power": None,
-}
+KEYS = known_keys()
+#: The keys under which any others may stand.
+OPEN = (*(key for key, kind in KEYS.items() if get_origin(kind) is dict), "method.options")
 
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_settings(source: str | Path, overrides: Sequence[str] = ()) -> Settings:
-    """Read a recipe, by name or from a file, and apply KEY=VALUE overrides to it."""
-    values = _read(_locate(str(source), Path()), ())
-    for override in overrides:
-        values |= _parse(override)
+def load_settings(source: str | Path, *layers: Sequence[str]) -> Settings:
+    """Read a recipe, by name or from a file, and lay each list of overrides over it in turn."""
+    return overridden(read_values(source), *layers)
+
+
+def read_values(source: str | Path) -> Values:
+    return _read(_locate(str(source), Path()), ())
+
+
+def overridden(values: Values, *layers: Sequence[str]) -> Settings:
+    for overrides in layers:
+        values = _layered(values, [pair for override in overrides for pair in _parse(override).items()])
     return from_values(values)
 
 
-def from_values(values: dict[str, Any]) -> Settings:
-    """Validate settings given by their dotted keys."""
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        *sections, last = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[last] = value
-    try:
-        return Settings.model_validate(tree)
-    except ValidationError as error:
-        raise UserError("\n".join(_explain(error, values))) from None
+def to_yaml(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
-def to_values(settings: Settings) -> dict[str, Any]:
-    return dict(_flatten(settings.model_dump()))
-
-
-def replace(settings: Settings, values: dict[str, Any]) -> Settings:
-    return from_values(to_values(settings) | values)
-
-
-def to_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(settings.model_dump(), sort_keys=False, allow_unicode=True)
-
-
-def differences(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
-    """The keys that make two runs compute different things, each with its old and new value."""
-    before, after = _essentials(old), _essentials(new)
-    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def fingerprint(settings: Settings, data_hash: str) -> str:
-    values = {key: v for key, v in _essentials(settings).items() if (key, v) not in ADDED.items()}
-    text = json.dumps([values, data_hash], sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
-
-
-def known_keys(model: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:
-    """Every dotted key, with its type."""
-    keys: dict[str, Any] = {}
-    for name, field in model.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            keys |= known_keys(type(field.default), f"{prefix}{name}.")
+def _layered(base: Values, layer: Iterable[tuple[str, Any]]) -> Values:
+    """The keys that `base` set for its method drop away where `layer` names another."""
+    layer = list(layer)
+    old, new = base.get("method.name", MethodSettings().name), dict(layer).get("method.name")
+    stays = new is None or same_method(str(old), str(new))
+    values = {key: value for key, value in base.items() if stays or not key.startswith("method.")}
+    for key, value in layer:
+        if key in OPEN:  # it is None, which clears them
+            values = {other: kept for other, kept in values.items() if not other.startswith(f"{key}.")}
         else:
-            keys[prefix + name] = field.annotation
-    return keys
-
-
-def _essentials(settings: Settings) -> dict[str, Any]:
-    return {key: value for key, value in to_values(settings).items() if not key.startswith(PLACEMENT)}
+            values[key] = value
+    return values
 
 
 def _locate(source: str, folder: Path) -> Path:
@@ -115,69 +61,72 @@ def _locate(source: str, folder: Path) -> Path:
         return RECIPES / f"{source}.yaml"
     if not (folder / source).is_file():
         raise UserError(
-            f"{source!r} is neither a file nor a recipe.{_nearest(source, recipe_names())} "
+            f"{source!r} is neither a file nor a recipe.{nearest(source, recipe_names())} "
             f"The recipes are: {', '.join(recipe_names())}."
         )
     return folder / source
 
 
-def _read(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys, and drop the first with all that is under it."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if (name := str(key.value)) in lines:
+                raise yaml.YAMLError(
+                    f"`{name}` stands on lines {lines[name]} and {key.start_mark.line + 1}: join the two"
+                )
+            lines[name] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path, parents: tuple[Path, ...]) -> Values:
     if path.resolve() in parents:
         raise UserError(f"{path} extends itself")
     try:
-        tree = yaml.safe_load(path.read_bytes()) or {}
+        tree = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold settings as `key: value` lines")
-    if tree.get("format_version", 1) != 1:
-        raise UserError(f"{path} has format version {tree['format_version']}; upgrade dist-msml to read it")
     base = tree.pop("extends", None)
+    keys = [key for key, _ in flatten(tree)]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise UserError(f"{path} sets {twice[0]} twice")
     values = _read(_locate(str(base), path.parent), (*parents, path.resolve())) if base else {}
-    return values | {"name": path.stem} | _checked(tree)
+    return _layered(values, ({"name": path.stem} | _checked(upgraded(dict(flatten(tree)), path))).items())
 
 
-def _parse(override: str) -> dict[str, Any]:
+def _parse(override: str) -> Values:
     key, equals, text = override.removeprefix("--").partition("=")
     if not equals:
         raise UserError(f"{override!r} is not a setting: write KEY=VALUE, or --config RECIPE for a recipe")
-    kind = known_keys().get(key)
+    kind = KEYS.get(key)
     if text in ("None", "null") and kind is not str:  # W&B's agent writes None
         return _checked({key: None})
     if kind in (str, str | None):  # a path or a name stays as it was typed
         return {key: text}
     try:
-        return _checked({key: yaml.safe_load(text)})
+        return _checked(dict(flatten({key: yaml.load(text, _Loader)})))
     except yaml.YAMLError:
         raise UserError(f"{key}: cannot read the value {text!r}") from None
 
 
-def _checked(tree: dict[str, Any]) -> dict[str, Any]:
-    values, known = dict(_flatten(tree)), list(known_keys())
-    for key in values:
-        is_option = key.startswith(("model.options.", "method.options."))
-        if key.endswith(".options") or not (key in known or is_option):
-            raise UserError(f"there is no setting {key!r}.{_nearest(key, known)}")
-    return values
+def _checked(values: Values) -> Values:
+    for key, value in values.items():
+        if key in OPEN and value is not None:
+            raise UserError(
+                f"{key} holds keys of its own: write {key}.NAME=VALUE, or {key}=None to clear them"
+            )
+        if not (key in KEYS or key.startswith(("method.", *(f"{name}." for name in OPEN)))):
+            raise UserError(f"there is no setting {key!r}.{nearest(key, list(KEYS))}")
+    return {key: value if key in KEYS else _numbers(value) for key, value in values.items()}
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _nearest(word: str, choices: list[str]) -> str:
-    partly = [choice for choice in choices if word in choice.split(".")]
-    matches = partly or difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
-    return f" Did you mean {' or '.join(matches[:4])}?" if matches else ""
-
-
-def _explain(error: ValidationError, values: dict[str, Any]) -> Iterator[str]:
-    for problem in error.errors():
-        place = ".".join(map(str, problem["loc"])) + "."
-        key = next((key for key in values if place.startswith(key + ".")), None)
-        message = problem["msg"].removeprefix("Value error, ")
-        yield f"{key}={values[key]!r}: {message}" if key else message
+def _numbers(value: Any) -> Any:
+    """YAML 1.1 takes 1e-5 for text, and no type is there to put that right."""
+    if isinstance(value, list):
+        return [_numbers(item) for item in value]
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value)
+    return float(value) if is_number else value

@@ -1,6 +1,6 @@
 """What the phases of a training run share: its settings, data, ranks, progress and records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,12 +17,6 @@ from dist_msml.settings import Settings
 from dist_msml.training.engines.base import Engine
 from dist_msml.training.tracker import Tracker
 
-ADVICE = {
-    "pretrain": "a lower pretrain.lr or pretrain.muon_lr, some pretrain.warmup, or precision=fp32",
-    "train": "a lower method.step_size or train.lr, method.feature_length=10, method.retract=true, "
-    "or precision=fp32",
-}
-
 
 @dataclass
 class Job:
@@ -35,6 +29,8 @@ class Job:
     #: Only rank 0 has these two.
     metrics: MetricsFile | None = None
     tracker: Tracker | None = None
+    #: Settings to try if the present phase diverges.
+    cures: list[str] = field(default_factory=list)
 
     @property
     def progress(self) -> Progress:
@@ -68,5 +64,5 @@ class Job:
         )
         return UserError(
             f"the {subject} not finite by {self.progress.phase} step {self.progress.step}.{kept} "
-            f"In a new run.dir, try {ADVICE[self.progress.phase]}."
+            f"In a new run.dir, try {' or '.join([*self.cures, 'precision=fp32'])}."
         )

@@ -5,30 +5,29 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from dist_msml.core.stop import StopRequest
 from dist_msml.core.tensor_file import save_tensors
 from dist_msml.core.world import World, join_world
 from dist_msml.data.pool import Pool
-from dist_msml.evaluation.features import FeatureBank
+from dist_msml.evaluation.fitting import fit_on_base_classes
 from dist_msml.evaluation.interval import ci95
-from dist_msml.evaluation.memory import scoring_budget, training_budget
-from dist_msml.evaluation.results import headline, summarise
+from dist_msml.evaluation.linear_probe import linear_probe_accuracy
+from dist_msml.evaluation.results import final_scores, headline, summarise
 from dist_msml.evaluation.sample import sample_episode
 from dist_msml.evaluation.scoring import NotFiniteError, Scorer
-from dist_msml.evaluation.transfer import transfer_accuracy
 from dist_msml.methods import Method
-from dist_msml.models.whitening import Whitening, sample_rows
 from dist_msml.runs.folder import RunFolder, read_json, write_json
 from dist_msml.runs.metrics import MetricsFile
-from dist_msml.settings import Settings
+from dist_msml.runs.migration import upgraded_names
+from dist_msml.settings import EvalSettings, Settings
 from dist_msml.training.job import Job
 from dist_msml.training.loop import Loop
-from dist_msml.training.meta_training import MetaTraining
-from dist_msml.training.plan import Plan, make_plan, starting_point
-from dist_msml.training.pretraining import Pretraining, calibrate
+from dist_msml.training.objectives.episodes import MetaTraining
+from dist_msml.training.objectives.pretraining import Pretraining, calibrate
+from dist_msml.training.plan import Plan, make_plan
+from dist_msml.training.start import starting_point
 from dist_msml.training.tracker import Tracker
 
 
@@ -67,7 +66,7 @@ def train(settings: Settings) -> dict[str, Any]:
 def _open_records(job: Job) -> None:
     job.folder.write_config(job.settings)
     job.metrics = MetricsFile(job.folder.metrics, job.progress.metrics_bytes)
-    job.tracker = Tracker(job.settings, job.folder)
+    job.tracker = Tracker(job.settings.wandb, job.folder)
 
 
 class _Run:
@@ -92,56 +91,53 @@ class _Run:
 
     @cached_property
     def pool(self) -> Pool:
-        budget = training_budget(self.settings)
-        return Pool(
-            self.job.dataset, self.plan.training_splits, self.settings.data, budget, self.world.device
-        )
+        data = self.settings.data
+        return Pool(self.job.dataset, data.training_splits, data, data.training_budget, self.world.device)
 
     def _load(self, model: nn.Module) -> None:
         """Take the weights that the job starts from. A fresh one has only those of the backbone."""
-        model.load_state_dict(model.state_dict() | self.job.state.weights)
-        self.job.state.weights = {}
+        state = self.job.state
+        model.load_state_dict(model.state_dict() | upgraded_names(state.weights, model))
+        state.weights, state.optimizer, state.best = (
+            {},
+            upgraded_names(state.optimizer, model),
+            upgraded_names(state.best, model),
+        )
 
     def _pretrain(self) -> None:
-        job, backbone = self.job, self.method.backbone
+        job, settings, backbone = self.job, self.settings, self.method.backbone
         if self.plan.pretrains:
-            phase = Pretraining(backbone, self.pool, self.settings, self.world)
+            phase = Pretraining(
+                backbone, self.pool, settings.pretrain, settings.data, settings.seed, self.world
+            )
             self._load(phase.update.model)
             Loop(job, phase).run()
             phase.update.model.zero_grad()
-            self._check_transfer()
+            self._linear_probe()
             weights, facts = backbone.state_dict(prefix="backbone."), asdict(self.progress.provenance)
             facts |= {"data_hash": job.dataset.data_hash}
             self.world.from_leader(lambda: save_tensors(job.folder.pretrained, weights, facts))
         else:
             self._load(self.method)
             if self.plan.calibrates:
-                calibrate(backbone, self.pool, self.settings, self.world)
-        whitened = self._fit_whitening()
+                calibrate(backbone, self.pool, settings.data, settings.seed)
+        if self.method.fits_base_classes:
+            fit_on_base_classes(self.method, self.pool, settings.data, self.world, job.stop.check)
         self.progress.phase, self.progress.step, self.progress.totals = "train", 0, []
-        if self.settings.train.steps or whitened:
+        if settings.train.steps or self.method.fits_base_classes:
             self.progress.provenance.classes = sorted({*self.progress.provenance.classes, *self.plan.classes})
         job.save(self.method)
 
-    def _fit_whitening(self) -> bool:
-        whitening = getattr(self.method, "whitening", None)
-        if not isinstance(whitening, Whitening):
-            return False
-        rows = sample_rows(self.pool)
-        bank = FeatureBank(
-            self.method.backbone, self.pool, rows, self.settings, self.world, self.job.stop.check
-        )
-        whitening.fit(bank[np.concatenate(rows)], [len(members) for members in rows])
-        return True
-
-    def _check_transfer(self) -> None:
+    def _linear_probe(self) -> None:
         if not (split := self.plan.transfer_split):
             return
-        settings, job = self.settings, self.job
-        pool = Pool(job.dataset, [split], settings.data, scoring_budget(settings), self.world.device)
-        accuracy = transfer_accuracy(self.method.backbone, pool, settings, job.stop)
-        self.progress.transfer_accuracy = accuracy
-        self.world.say(f"Transfer check: a linear layer gets {accuracy:.1f}% on unseen {split} classes.")
+        data, job = self.settings.data, self.job
+        pool = Pool(job.dataset, [split], data, data.scoring_budget, self.world.device)
+        accuracy = self.progress.transfer_accuracy = linear_probe_accuracy(
+            self.method.backbone, pool, data, job.stop
+        )
+        if accuracy is not None:
+            self.world.say(f"Linear probe: {accuracy:.1f}% on unseen {split} classes.")
 
     def _meta_train(self) -> None:
         job, settings = self.job, self.settings
@@ -149,12 +145,16 @@ class _Run:
             return
         scorer = None
         if self.plan.validates(self.progress.provenance):
-            scorer = self._scorer("val", settings.eval.val_episodes)
-        validate = partial(self._validate, scorer)
-        Loop(job, MetaTraining(self.method, self.pool, settings, self.world, validate, job.stop.check)).run()
+            scorer = self._scorer(
+                settings.eval.model_copy(update={"split": "val", "episodes": settings.eval.val_episodes})
+            )
+        sections = settings.train, settings.train_episode, settings.data, settings.seed
+        phase = MetaTraining(self.method, self.pool, *sections, self.world, job.stop.check)
+        Loop(job, phase, partial(self._validate, scorer)).run()
 
-    def _scorer(self, split: str, episodes: int) -> Scorer:
-        return Scorer(self.job.dataset, split, episodes, self.settings, self.world, self.job.stop.check)
+    def _scorer(self, which: EvalSettings) -> Scorer:
+        job, settings = self.job, self.settings
+        return Scorer(job.dataset, which, settings.episode, settings.data, self.world, job.stop.check)
 
     def _validate(self, scorer: Scorer | None) -> None:
         progress, step = self.progress, self.progress.step
@@ -186,9 +186,10 @@ class _Run:
     def _test(self) -> dict[str, Any]:
         job, settings, progress = self.job, self.settings, self.progress
         self.method.load_state_dict(self.method.state_dict() | job.state.best)
-        scorer = self._scorer(settings.eval.split, settings.eval.episodes)
-        scores = scorer.score(self.method)
-        results = summarise(scores, self.method, job.dataset, settings, progress.provenance) | {
+        scorer = self._scorer(settings.eval)
+        scores = final_scores(scorer, self.method)
+        results = summarise(scores, scorer, progress.provenance, progress.code_hash) | {
+            "reused_hash": progress.reused_hash,
             "step": progress.step if progress.best_step is None else progress.best_step,
             "val_accuracy": progress.best_accuracy,
             "transfer_accuracy": progress.transfer_accuracy,
@@ -197,7 +198,8 @@ class _Run:
         def write() -> None:
             save_tensors(job.folder.model, self.method.state_dict(), asdict(progress.provenance))
             write_json(job.folder.episodes, {"accuracy": scores.final.round(4).tolist()})
-            write_json(job.folder.sample, sample_episode(scorer, self.method, job.dataset))
+            assert scores.first is not None
+            write_json(job.folder.sample, sample_episode(scorer, scores.first))
             write_json(job.folder.results, results, indent=2)
 
         self.world.from_leader(write)

@@ -12,7 +12,7 @@ from typing import Literal
 
 from dist_msml.core.errors import say
 from dist_msml.runs.folder import RunFolder
-from dist_msml.settings import Settings
+from dist_msml.settings import WandbSettings
 
 Outcome = Literal["finished", "stopped", "failed"]
 
@@ -21,10 +21,10 @@ PATIENCE: dict[Outcome, float] = {"finished": 45, "stopped": 10, "failed": 10}
 
 
 class Tracker:
-    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+    def __init__(self, settings: WandbSettings, folder: RunFolder) -> None:
         self.folder, self.log = folder, folder.path / "wandb" / "mirror.log"
         self.process: subprocess.Popen[bytes] | None = None
-        mode = os.environ.get("WANDB_MODE") if settings.wandb.mode == "auto" else settings.wandb.mode
+        mode = os.environ.get("WANDB_MODE") if settings.mode == "auto" else settings.mode
         if mode == "disabled":
             return
         try:

@@ -1,5 +1,7 @@
 """Copy a run folder's settings, metrics and result to Weights & Biases."""
 
+__lazy_modules__ = ["wandb"]
+
 import argparse
 import json
 import os
@@ -10,11 +12,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import wandb
+
 from dist_msml.core.errors import reported_errors
 from dist_msml.core.files import write_text
 from dist_msml.runs.folder import RunFolder, read_json
 from dist_msml.settings import Settings, WandbSettings
-from dist_msml.settings.recipes import to_values
+from dist_msml.settings.values import to_values
 from dist_msml.training.tracker import PATIENCE
 
 POLL_SECONDS = 2
@@ -71,8 +75,6 @@ def _flat_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _start(folder: RunFolder, mode: str, tell: Callable[[str], object]) -> Any:
-    import wandb
-
     options = _options(folder.settings(), folder)
     wanted = wandb.setup().settings.mode if mode == "auto" else mode
     if wanted == "online":
@@ -90,8 +92,6 @@ def _start(folder: RunFolder, mode: str, tell: Callable[[str], object]) -> Any:
 
 
 def _options(settings: Settings, folder: RunFolder) -> dict[str, Any]:
-    import wandb
-
     kept = folder.path / "wandb" / "id"
     if not kept.exists():
         kept.parent.mkdir(exist_ok=True)

@@ -16,11 +16,12 @@ from dist_msml.core.errors import UserError
 from dist_msml.core.world import World
 from dist_msml.runs.checkpoint import Checkpoint
 from dist_msml.settings import DeepSpeedSettings
-from dist_msml.training.engines.base import Update, build_engine
+from dist_msml.training.engines import build_engine
+from dist_msml.training.engines.base import Update
 from dist_msml.training.engines.deepspeed_config import deepspeed_config
 from tests.cluster.deepspeed_main import CASES, ENGINES
 from tests.cluster.jobs import LONG, Job, assert_same_run, reached, wait_for
-from tests.support import ROOT, last_weights, run_command, tiny_run, tiny_settings, torchrun
+from tests.support import ROOT, last_weights, run_command, tiny_run, torchrun
 
 OWN_JSON = {
     "train_batch_size": "auto",
@@ -115,8 +116,8 @@ def test_the_deepspeed_launcher_trains_and_stops_on_a_signal(tmp_path, long_refe
 
 def step_on_a_broken_gradient():
     model = nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
-    update = Update(model, torch.optim.Adam(model.parameters()), None, figures=1)
-    engine = build_engine(update, World(torch.device("cpu")), tiny_settings(*ENGINES["zero2"]))
+    update = Update(model, torch.optim.Adam(model.parameters()), None, metrics=1)
+    engine = build_engine(update, World(torch.device("cpu")), "deepspeed", DeepSpeedSettings(zero_stage=2))
     engine.step([lambda: (model.weight * 0).sqrt().sum()[None]])
     sys.exit(
         not (model.weight.isnan().all() and model.weight.is_contiguous(memory_format=torch.channels_last))

@@ -12,7 +12,8 @@ import pytest
 import yaml
 
 from dist_msml.runs.folder import RunFolder, read_json
-from dist_msml.settings.recipes import load_settings, to_values
+from dist_msml.settings.recipes import load_settings
+from dist_msml.settings.values import to_values
 from dist_msml.training import tracker
 from tests.cluster.jobs import STEP, Job, pause_at, require, signal_at, wait_for
 from tests.cluster.wandb_tools import offline_runs

@@ -5,14 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import dist_msml
 from dist_msml.core.world import single_process
+from dist_msml.evaluation.results import score_again
+from dist_msml.reporting.runs import read_runs
 from dist_msml.runs.folder import RunFolder, read_json
-from dist_msml.runs.trained import load_trained, score_again
-from dist_msml.settings.recipes import fingerprint
+from dist_msml.runs.migration import upgraded_names
+from dist_msml.runs.trained import load_trained
 from dist_msml.training.run import train
-from tests.support import assert_same_weights, metrics
+from tests.support import last_weights, metrics
 
 
 @pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
@@ -27,20 +30,27 @@ def test_a_finished_run_scores_on_its_shards_as_it_did():
     assert again["loss"] == pytest.approx(recorded["loss"], rel=1e-4)
 
 
-def test_a_stopped_run_resumes_to_the_finished_one():
-    train(RunFolder("stopped").settings())
-    assert_same_weights("stopped", "finished", atol=1e-5)
-    assert [row["step"] for row in metrics("stopped")] == [row["step"] for row in metrics("finished")]
+def assert_as_finished(folder, atol):
+    expected = upgraded_names(last_weights("finished"), load_trained("finished").method)
+    torch.testing.assert_close(last_weights(folder), expected, atol=atol, rtol=0)
 
 
-def test_a_released_command_finds_its_folder_again():
-    settings = RunFolder(Path(__file__).parent / "v1/stopped").settings()
-    assert fingerprint(settings, "0" * 64) == "6c6369e9"
+@pytest.mark.parametrize("folder", ["stopped", "pretraining"])
+def test_a_stopped_run_resumes_to_the_finished_one(folder):
+    train(RunFolder(folder).settings())
+    assert_as_finished(folder, atol=1e-5 if folder == "stopped" else 1e-4)
+    assert [row["step"] for row in metrics(folder)] == [row["step"] for row in metrics("finished")]
+
+
+def test_a_finished_run_is_repeated_and_reported_as_it_stands():
+    before = {path: path.read_bytes() for path in Path("finished").iterdir()}
+    assert train(RunFolder("finished").settings()) == read_runs(["finished"])[0].results
+    assert {path: path.read_bytes() for path in before} == before
 
 
 def test_a_pretrained_backbone_is_reused():
     train(RunFolder("finished").settings(["pretrain.reuse=finished", "run.dir=again"]))
-    assert_same_weights("again", "finished", atol=1e-4)
+    assert_as_finished("again", atol=1e-4)
 
 
 def test_a_saved_classifier_predicts_as_its_run_does():

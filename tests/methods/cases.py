@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dist_msml.methods import Tasks, build_method
-from dist_msml.settings.recipes import from_values
+from dist_msml.settings.values import from_values
 
 PLAIN_HEAD = {"geometry": "euclidean", "head_start": "learned", "feature_length": None}
 METHODS = {
@@ -57,7 +57,8 @@ def foreign(channels, dropout):
 def make(name, norm="support", backbone="conv4", values=(), dtype=torch.float64, **method):
     """A method in mid-training: no weight is at its special starting value, and some scales are negative."""
     common = {"data.size": SIZE, "data.channels": 1, "episode.ways": WAYS, "train.backbone": "all"}
-    chosen = {f"method.{key}": value for key, value in ({"step_size": 0.05} | METHODS[name] | method).items()}
+    usual = {"step_size": 0.05} if "steps" in METHODS[name] else {}
+    chosen = {f"method.{key}": value for key, value in (usual | METHODS[name] | method).items()}
     built = build_method(
         from_values(common | BACKBONES[backbone] | chosen | {"model.norm": norm} | dict(values))
     )

@@ -98,7 +98,8 @@ def test_dropout_follows_the_keys(name):
 def test_bf16_tracks_float32(name, backbone, norm):
     # With few features the class means are nearly dependent, and any rounding turns their polar factor.
     wide = {"model.options.hidden": 32} if backbone == "conv4" else {}
-    method = make(name, norm, backbone, wide, torch.float32, step_size=0.01).to(DEVICE)
+    small = {"step_size": 0.01} if "steps" in METHODS[name] else {}
+    method = make(name, norm, backbone, wide, torch.float32, **small).to(DEVICE)
     tasks, answers = sample(dtype=torch.float32, shots=4, device=DEVICE)
     exact = batched(method, tasks)
     with torch.autocast(DEVICE, torch.bfloat16):

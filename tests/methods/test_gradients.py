@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from dist_msml.methods.linear_head import signed_power
+from dist_msml.models.transforms.power import signed_power
 from tests.methods.cases import NORMS, WAYS, batched, make, meta_gradients, meta_loss, sample
 
 
@@ -52,7 +52,12 @@ def test_metasgd_matches_finite_differences(norm, backbone, options):
 def test_both_papers_together_match_finite_differences(trained):
     method = make("combined", values={"train.backbone": trained})
     moved = check_finite_differences(method, *sample())
-    assert moved >= {"prior_weight", "log_length", "step_sizes.backbone", "step_sizes.head"}
+    assert moved >= {
+        "prior_weight",
+        "feature_transforms.feature_length.log_length",
+        "step_sizes.backbone",
+        "step_sizes.head",
+    }
     assert ("backbone.net.blocks.1.weight" in moved) == (trained == "all")
 
 
@@ -65,7 +70,9 @@ def test_head_loop_learns_step_sizes_and_prior_weight(name):
 
 @pytest.mark.parametrize("name", ["msml", "metasgd"])
 def test_the_features_power_is_learned(name):
-    assert "log_power" in check_finite_differences(make(name, feature_power=0.6), *sample())
+    assert "feature_transforms.feature_power.log_power" in check_finite_differences(
+        make(name, feature_power=0.6), *sample()
+    )
 
 
 def test_the_power_keeps_signs_and_has_a_finite_gradient_at_zero():

@@ -14,7 +14,7 @@ WHOLE_NETWORK = (
     "method.head_start=learned",
     "method.feature_length=None",
 )
-ONE_STEP = ("method.steps=1", "method.stages=None", "method.stage_weights=None", "method.geometry=euclidean")
+ONE_STEP = ("method.steps=1", "method.geometry=euclidean")
 CASES = {
     # Small batches: over 200 glyphs, PyTorch's own batch statistics on a CPU are good to only 1e-4.
     "both_phases": (

@@ -9,6 +9,8 @@ from dist_msml.methods import build_method
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import ConvNorm, Pass
 from dist_msml.models.shared_norm import shared_batch_norm
+from dist_msml.models.statistics import fold_biases, freeze_statistics
+from dist_msml.models.trainable import choose_trainable
 from dist_msml.models.wrn import WideResNet
 from dist_msml.settings.recipes import load_settings
 from tests.support import tiny_settings
@@ -34,7 +36,8 @@ def test_the_paper_recipe_shortens_only_features_that_would_overflow():
     )
     alike, labels = 1 + 0.05 * torch.randn(1, 5, 64), torch.arange(5)[None]
     short, long = (
-        [method.classify(x, labels, x, 5, [100]) for method in (ours, published)] for x in (alike, 4 * alike)
+        [method.from_features(x, labels, x, 5, [100]) for method in (ours, published)]
+        for x in (alike, 4 * alike)
     )
     assert torch.equal(*short)
     assert long[0].isfinite().all() and not long[1].isfinite().all()
@@ -76,7 +79,7 @@ def test_folding_frozen_statistics_changes_nothing(trainable):
     backbone = Backbone(nn.Sequential(block, nn.Flatten()), "frozen", 3, 6)
     for value in backbone.state_dict().values():
         nn.init.uniform_(value, 0.5, 2)
-    backbone.choose_trainable(trainable)
+    choose_trainable(backbone, trainable)
     images, norm = torch.randn(4, 3, 6, 6), block.norm
     plain = F.conv2d(images, block.weight, block.bias, 2, 1)
     plain = F.batch_norm(plain, norm.running_mean, norm.running_var, norm.weight, norm.bias)
@@ -133,9 +136,9 @@ def test_statistics_measured_after_folding_the_biases_are_right():
     with torch.no_grad():
         backbone.net.stem.bias += 0.3
     before = backbone(images)
-    backbone.fold_biases()
+    fold_biases(backbone)
     torch.testing.assert_close(backbone(images), before)
-    backbone.freeze_statistics(images)
+    freeze_statistics(backbone, images)
     torch.testing.assert_close(backbone(images), backbone(images, Pass("task")))
 
 

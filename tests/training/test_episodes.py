@@ -4,10 +4,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dist_msml.core.streams import Stream, choose, uniforms
 from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, Transform, turn
 from dist_msml.data.dataset import open_dataset
-from dist_msml.data.episodes import Episodes, Stream, choose, uniforms
+from dist_msml.data.episodes import Episodes
 from dist_msml.data.pool import Pool
 from dist_msml.settings import AugmentSettings, DataSettings, EpisodeSettings
 
@@ -32,8 +33,7 @@ def test_an_episode_has_distinct_images_of_distinct_classes(ways, shots, queries
         np.array(counts), EpisodeSettings(ways=ways, shots=shots, queries=queries), 1, Stream.TRAIN
     )
     owner = np.repeat(np.arange(len(counts)), counts)
-    labels = np.concatenate([episodes.support_labels, episodes.query_labels])
-    for rows in episodes.rows(range(10)):
+    for rows, labels, _ in zip(*episodes.draw(range(10)), strict=True):
         assert len(set(rows)) == ways * (shots + queries)
         assert len(set(owner[rows])) == len(set(zip(owner[rows], labels, strict=True))) == ways
 
@@ -47,7 +47,7 @@ def test_every_ordered_choice_is_equally_likely():
 
 def test_an_episode_depends_on_the_seed_and_its_index_alone():
     def rows(seed, stream, indices):
-        return Episodes(np.full(30, 20), EpisodeSettings(), seed, stream).rows(indices)
+        return Episodes(np.full(30, 20), EpisodeSettings(), seed, stream).draw(indices).rows
 
     assert (rows(3, Stream.TRAIN, [7]) == rows(3, Stream.TRAIN, range(5, 9))[2]).all()
     assert (rows(3, Stream.TRAIN, [7]) != rows(4, Stream.TRAIN, [7])).any()
@@ -117,10 +117,11 @@ def test_flipping_mirrors_about_half_of_the_images():
 
 def test_a_class_is_turned_as_one_whatever_the_batch():
     episodes = Episodes(np.full(9, 7), EpisodeSettings(ways=4, shots=2, queries=3), 0, Stream.TRAIN)
-    turns, labels = episodes.turns(range(50)), np.r_[episodes.support_labels, episodes.query_labels]
-    assert np.array_equal(turns, turns[:, :8:2][:, labels])
+    labels = episodes.draw(range(50)).labels
+    turns = episodes.turns(range(50), labels)
+    assert np.array_equal(turns, np.take_along_axis(turns[:, :8:2], labels, 1))
     assert set(turns.ravel()) == {1, 2, 3} and (turns[:, 0] != turns[:, 2]).any()
-    assert np.array_equal(episodes.turns([7]), turns[7:8])
+    assert np.array_equal(episodes.turns([7], labels[7:8]), turns[7:8])
     images = torch.randint(256, (2, 20, 5, 5, 3), dtype=torch.uint8)
     turned = turn(images, turns[:2])
     for place in np.ndindex(2, 20):

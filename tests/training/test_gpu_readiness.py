@@ -46,6 +46,7 @@ def operations(recipe, phase, *overrides):
 )
 def test_a_step_never_waits_and_its_launches_do_not_grow_with_tasks(recipe):
     loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None", "train.ways=None")
+    loop = loop[3:] if recipe.startswith("protonet") else loop
     loop += ("train.turn_classes=true", "method.feature_power=0.8")
     few, many = (
         operations(

@@ -9,7 +9,7 @@ from dist_msml.core.errors import UserError
 from dist_msml.data.augment import DRAWS, Transform
 from dist_msml.settings import DataSettings
 from dist_msml.training.muon import Muon, even_out
-from dist_msml.training.pretraining import CosineLayer
+from dist_msml.training.objectives.classes import CosineLayer
 from tests.support import ROOT, last_weights, metrics, tiny_run
 
 ONLY = ("train.steps=0", "model.dropout=0")

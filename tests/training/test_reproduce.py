@@ -8,7 +8,7 @@ import pytest
 from dist_msml.cli import main
 from dist_msml.reporting.published import TABLES
 from dist_msml.reporting.reproduction import plan_runs
-from dist_msml.settings.recipes import differences
+from dist_msml.settings.identity import differences
 from tests.support import TINY
 
 SMALL = [*TINY, "data.path=synthetic", "data.resize=16", "model.backbone=conv4", "pretrain.scale=1"]

@@ -15,12 +15,12 @@ from dist_msml.data.writer import write_arrays
 from dist_msml.evaluation.scoring import Scorer
 from dist_msml.methods.base import manifold_distance
 from dist_msml.methods.stiefel_sgd import StiefelSGD
-from dist_msml.runs.trained import load_trained, score_again
+from dist_msml.runs.trained import load_trained
 from dist_msml.settings.recipes import load_settings
 from dist_msml.training.engines.base import DataParallel
 from dist_msml.training.run import train
 from tests.data.layouts import pictures
-from tests.support import assert_same_weights, last_weights, metrics, peak_bytes, tiny_run
+from tests.support import assert_same_weights, evaluate, last_weights, metrics, peak_bytes, tiny_run
 
 LEARNED = ("method.head_start=learned", "method.learn_step_size=true", "method.prior_weight=learned")
 
@@ -44,11 +44,6 @@ def contents(folder):
 
 def repeatable(folder):
     return [{k: v for k, v in row.items() if not k.endswith(("_second", "_gb"))} for row in metrics(folder)]
-
-
-def evaluate(folder, *overrides):
-    run = load_trained(folder, overrides)
-    return score_again(run, single_process(run.settings))
 
 
 def crash(monkeypatch, folder, after, *overrides, failure=None):
@@ -137,7 +132,7 @@ def test_a_folder_in_the_home_directory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("norm", ["frozen", "support"])
 def test_scoring_memory_is_flat_in_episodes(finished, monkeypatch, norm):
-    monkeypatch.setattr("dist_msml.evaluation.memory.CPU_WORK_BYTES", 200_000)
+    monkeypatch.setattr("dist_msml.core.world.CPU_WORK_BYTES", 200_000)
     few, many = (
         peak_bytes(lambda count=count: evaluate(finished, f"model.norm={norm}", f"eval.episodes={count}"))
         for count in ((150, 600) if norm == "frozen" else (5, 20))
@@ -264,10 +259,13 @@ def test_evaluation_repeats_the_result_and_takes_other_episodes(finished):
 
 @pytest.mark.parametrize("norm", ["frozen", "support", "batch"])
 def test_evaluation_leaves_the_model_and_the_random_state_alone(finished, norm):
-    run = load_trained(finished, [f"model.norm={norm}"])
+    run = load_trained(finished, [f"model.norm={norm}", "eval.episodes=5"])
+    settings = run.settings
     before = {name: value.clone() for name, value in run.method.state_dict().items()}
     random_state = torch.get_rng_state()
-    scorer = Scorer(open_dataset("synthetic"), "test", 5, run.settings, single_process(run.settings))
+    scorer = Scorer(
+        open_dataset("synthetic"), settings.eval, settings.episode, settings.data, single_process(settings)
+    )
     assert (scorer.score(run.method).final == scorer.score(run.method).final).all()
     torch.testing.assert_close(run.method.state_dict(), before, atol=0, rtol=0)
     assert all(parameter.grad is None for parameter in run.method.parameters())

@@ -1,11 +1,19 @@
 import pytest
 
 from dist_msml.core.errors import UserError
-from dist_msml.settings.recipes import differences, known_keys, load_settings, recipe_names, to_yaml
+from dist_msml.methods import METHODS, resolve
+from dist_msml.settings import recipes
+from dist_msml.settings.identity import differences, fingerprint
+from dist_msml.settings.recipes import recipe_names, to_yaml
+from dist_msml.settings.values import known_keys
 from tests.support import ROOT
 
 PROMISED = """demo msml_mini msml_mini_cpu msml_paper_1shot msml_paper_5shot msml_omniglot
 metasgd_omniglot metasgd_paper"""
+
+
+def load_settings(*arguments):
+    return resolve(recipes.load_settings(*arguments))
 
 
 def test_the_promised_recipes_exist():
@@ -15,7 +23,7 @@ def test_the_promised_recipes_exist():
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_a_recipe_survives_being_written_out(recipe, tmp_path):
     settings = load_settings(recipe)
-    (tmp_path / "config.yaml").write_text(to_yaml(settings))
+    (tmp_path / "config.yaml").write_text(to_yaml(settings.model_dump()))
     assert load_settings(tmp_path / "config.yaml") == settings
 
 
@@ -45,7 +53,7 @@ def test_overrides_as_a_sweep_agent_writes_them():
 @pytest.mark.parametrize("text", ["a b", "[x]", "007", 'it\'s "so"', "a: b", "#1", "a=b", "no", "résumé"])
 def test_a_path_stays_as_it_was_typed(text, tmp_path):
     (tmp_path / "saved.yaml").write_text(
-        to_yaml(load_settings("demo", [f"run.dir={text}"])), encoding="utf-8"
+        to_yaml(load_settings("demo", [f"run.dir={text}"]).model_dump()), encoding="utf-8"
     )
     assert load_settings(tmp_path / "saved.yaml").run.dir == text
 
@@ -93,7 +101,7 @@ def test_a_file_saved_on_windows_extends_a_recipe(tmp_path):
         ("extends: mine.yaml", "extends itself"),
         ("- 1", "key: value"),
         ("a: [", "not valid YAML"),
-        ("format_version: 2\nnew_key: 1", "upgrade"),
+        ("format_version: 3\nnew_key: 1", "upgrade"),
     ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path):
@@ -110,6 +118,37 @@ def test_validation_classes_cannot_be_both_trained_on_and_scored():
 def test_the_manual_lists_every_setting():
     page = (ROOT / "docs" / "settings.md").read_text()
     shared = {key.replace("pretrain.", "train.") for key in known_keys() if ".augment." in key}
-    missing = [key for key in known_keys() if f"`{key}`" not in page and ".augment." not in key]
+    own = [key for kind in METHODS.values() for key in known_keys(kind.settings_type, "method.")]
+    missing = [key for key in [*known_keys(), *own] if f"`{key}`" not in page and ".augment." not in key]
     missing += [key for key in shared if f"`{key.rpartition('.')[2]}`" not in page]
     assert not missing
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "off"),
+    [
+        ("msml", {"steps": 2, "whiten": True, "feature_length": 10}, ["feature_limit", "metric"]),
+        ("metasgd", {"steps": 2, "feature_length": 10}, ["whiten", "feature_limit", "metric"]),
+        ("protonet", {"metric": "cosine"}, ["whiten", "feature_length", "steps"]),
+        (
+            f"{ROOT}/examples/matching.py:Matching",
+            {"options": {"sharpness": 2}},
+            ["whiten", "feature_length", "steps"],
+        ),
+    ],
+)
+def test_version_1_keeps_the_keys_that_its_method_used(name, kept, off, tmp_path):
+    text = (ROOT / "tests/formats/v1/finished/config.yaml").read_text().replace("name: msml", f"name: {name}")
+    (tmp_path / "old.yaml").write_text(
+        text.replace("  options: {}", "  options: {sharpness: 2}\n  feature_limit: 3")
+    )
+    own = load_settings(tmp_path / "old.yaml").method.model_dump()
+    assert kept.items() <= own.items() and not any(map(own.get, off))
+
+
+def test_a_folders_name_comes_from_the_values_that_differ_from_the_defaults():
+    def name(*overrides):
+        return fingerprint(load_settings("demo", overrides), "data")
+
+    assert name() == name("method.retract=false", "method.backend=torch", "pretrain.objectives.classes=1")
+    assert len({name(), name("method.retract=true"), name("seed=1"), name("method.feature_length=None")}) == 4

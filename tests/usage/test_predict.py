@@ -92,7 +92,8 @@ def test_balanced_tasks_have_equal_shots_and_use_every_image():
 
 def test_small_classes_are_found_as_often_as_big_ones(trained):
     torch.manual_seed(0)
-    method, counts = load_trained(trained()).method, np.tile([1, 20], 20)
+    runner, counts = dist_msml.load(trained()).runner, np.tile([1, 20], 20)
+    method = runner.method
     centres = torch.randn(40, 64)
 
     def noisy(repeats):
@@ -102,8 +103,8 @@ def test_small_classes_are_found_as_often_as_big_ones(trained):
     support, query = noisy(counts), noisy(25)
     labels = torch.arange(40).repeat_interleave(torch.from_numpy(counts))
     with torch.no_grad():
-        plain = method.classify(support[None], labels[None], query[None], 40, [4])[0, 0]
-        ours = balanced.BalancedTasks(method, support, counts, None, 1 << 24).logits(query)
+        plain = method.from_features(support[None], labels[None], query[None], 40, [4])[0, 0]
+        ours = balanced.BalancedTasks(runner, support, counts).logits(query)
     truth = torch.arange(40).repeat_interleave(25)
     hits = [(logits.argmax(-1) == truth).float().view(20, 2, 25) for logits in (plain, ours)]
     lead_of_big = [float(hit[:, 1].mean() - hit[:, 0].mean()) for hit in hits]

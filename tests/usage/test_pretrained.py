@@ -8,13 +8,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dist_msml
+from dist_msml import models
 from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.methods import build_method
-from dist_msml.models import build_backbone, preprocessing
+from dist_msml.methods import build_method, resolve
+from dist_msml.models import preprocessing
+from dist_msml.models.statistics import freeze_statistics
 from dist_msml.runs.folder import RunFolder
 from dist_msml.runs.trained import load_trained
-from dist_msml.settings.recipes import load_settings, replace
+from dist_msml.settings.recipes import load_settings
+from dist_msml.settings.values import replace
 from dist_msml.training.run import train
 from tests.support import last_weights, tiny_run
 
@@ -25,7 +28,11 @@ QUICK += ["eval.episodes=3", "eval.val_episodes=2", "precision=fp32", "wandb.mod
 
 def settings_for(name, *overrides):
     settings = load_settings("dinov2", [f"model.backbone={name}", "data.size=32", *QUICK, *overrides])
-    return replace(settings, preprocessing(settings))
+    return resolve(settings)
+
+
+def build_backbone(settings, **options):
+    return models.build_backbone(settings.model, settings.data, **options)
 
 
 def saved_model(folder, name, **options):
@@ -62,7 +69,7 @@ def test_a_wrapped_model_gives_timms_features_and_keeps_tasks_apart(tmp_path, na
 
     backbone.double().norm = "support"
     together = backbone.embed(Tasks(images.double(), torch.arange(4).expand(2, -1), 4))[1]
-    backbone.freeze_statistics(images[1, :4].double())
+    freeze_statistics(backbone, images[1, :4].double())
     torch.testing.assert_close(backbone(images[1, 4:].double()), together[1])
 
 
@@ -79,7 +86,8 @@ def test_a_strided_pointwise_stem_gives_the_same_features_and_trains(tmp_path):
 
 def test_preprocessing_is_the_models_own_unless_set():
     def filled(*overrides):
-        return list(preprocessing(load_settings("dinov2", ["data.size=null", *overrides])).values())
+        settings = load_settings("dinov2", ["data.size=null", *overrides])
+        return list(preprocessing(settings.model, settings.data).values())
 
     imagenet = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
     assert filled("model.backbone=resnet18.a1_in1k") == [224, 235, "bicubic", *imagenet]

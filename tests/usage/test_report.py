@@ -23,7 +23,7 @@ def variant(trained, tmp_path):
 
     def copy(name, *overrides, episodes=None, **results):
         folder = RunFolder(shutil.copytree(trained(), tmp_path / "runs" / name))
-        folder.config.write_text(to_yaml(folder.settings(overrides)), encoding="utf-8")
+        folder.config.write_text(to_yaml(folder.settings(overrides).model_dump()), encoding="utf-8")
         write_json(folder.results, read_json(folder.results) | results)
         if episodes:
             write_json(folder.episodes, {"accuracy": episodes})

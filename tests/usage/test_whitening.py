@@ -4,7 +4,7 @@ import torch
 import dist_msml
 from dist_msml.core.errors import UserError
 from dist_msml.methods.protonet import cosine_to_means
-from dist_msml.models.whitening import Whitening
+from dist_msml.models.transforms.whitening import Whitening
 from dist_msml.runs.trained import load_trained
 
 
@@ -24,7 +24,7 @@ def test_what_varies_within_training_classes_is_damped_for_unseen_ones():
 
 def test_a_run_fits_its_whitening_and_predicts_with_it(trained, photos):
     folder = trained("method.whiten=true")
-    matrix = load_trained(folder).method.whitening.matrix
+    matrix = load_trained(folder).method.feature_transforms.whiten.matrix
     assert 0 < torch.linalg.eigvalsh(matrix).min() < 0.9
     whitened, plain = (
         dist_msml.load(folder, f"method.whiten={flag}").adapt(photos / "support") for flag in (True, False)

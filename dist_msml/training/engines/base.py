@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dist_msml.core.world import World
-from dist_msml.settings import Settings
 
-#: Runs a forward pass on part of a step's batch, and returns its figures. The first is the loss. All are
+#: Runs a forward pass on part of a step's batch, and returns its metrics. The first is the loss. All are
 #: weighted already, so that their sums over parts and ranks are the step's.
 Part = Callable[[], Tensor]
 
@@ -23,13 +22,13 @@ class Update:
     model      holds every parameter, under the name that it has in a checkpoint
     optimizer  works element by element, so an engine may flatten and shard its parameters
     whole      works on whole matrices, so every rank runs it, and its parameters must stay as they are
-    figures    how many a Part returns
+    metrics    how many a Part returns
     """
 
     model: nn.Module
     optimizer: Optimizer | None
     whole: Optimizer | None
-    figures: int
+    metrics: int
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
@@ -56,16 +55,16 @@ class Engine(ABC):
         return float(self._rates[0][0].param_groups[0]["lr"])
 
     def accumulate(self, parts: Iterable[Part], message: "GradientMessage") -> None:
-        """Add up this rank's gradients and figures. It may have fewer parts than another rank, or none."""
+        """Add up this rank's gradients and metrics. It may have fewer parts than another rank, or none."""
         for part in parts:
             with self.world.autocast():
-                figures = part()
-            figures[0].backward()
-            message.figures.add_(figures.detach())
+                metrics = part()
+            metrics[0].backward()
+            message.metrics.add_(metrics.detach())
 
     @abstractmethod
     def step(self, parts: Iterable[Part]) -> Tensor:
-        """Take one step, together with the other ranks. Returns the figures, summed over parts and ranks."""
+        """Take one step, together with the other ranks. Returns the metrics, summed over parts and ranks."""
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Whole tensors named `<parameter>/<state>`, the same from every engine. Every rank calls this."""
@@ -138,13 +137,13 @@ class Layout:
 
 
 class GradientMessage:
-    """One buffer for some parameters' gradients and a step's figures, so that they travel together."""
+    """One buffer for some parameters' gradients and a step's metrics, so that they travel together."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], figures: int, device: torch.device) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], metrics: int, device: torch.device) -> None:
         self.buffer = (
-            Layout(parameters).new_gradient(figures) if parameters else torch.zeros(figures, device=device)
+            Layout(parameters).new_gradient(metrics) if parameters else torch.zeros(metrics, device=device)
         )
-        self.figures = self.buffer[-figures:]
+        self.metrics = self.buffer[-metrics:]
 
 
 class DataParallel(Engine):
@@ -153,7 +152,7 @@ class DataParallel(Engine):
     def __init__(self, update: Update, world: World) -> None:
         super().__init__(update, world)
         parameters = parameters_of(update.optimizer) + parameters_of(update.whole)
-        self.message = GradientMessage(parameters, update.figures, world.device)
+        self.message = GradientMessage(parameters, update.metrics, world.device)
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
@@ -162,19 +161,4 @@ class DataParallel(Engine):
         for optimizer in (self.update.optimizer, self.update.whole):
             if optimizer:
                 optimizer.step()
-        return self.message.figures.clone()
-
-
-def check_engine(settings: Settings, world: World) -> None:
-    if settings.engine == "deepspeed":
-        from dist_msml.training.engines.deepspeed import check_deepspeed
-
-        check_deepspeed(settings.deepspeed, world.device)
-
-
-def build_engine(update: Update, world: World, settings: Settings) -> Engine:
-    if settings.engine == "deepspeed" and update.optimizer:  # a head alone leaves DeepSpeed nothing to do
-        from dist_msml.training.engines.deepspeed import DeepSpeed
-
-        return DeepSpeed(update, world, settings.deepspeed)
-    return DataParallel(update, world)
+        return self.message.metrics.clone()

@@ -52,7 +52,7 @@ class DeepSpeed(Engine):
         for layout, flat in zip(self.layouts, module.flat, strict=True):  # ZeRO has moved them
             for parameter, view in zip(layout.parameters, layout.views(flat.data), strict=True):
                 parameter.data = view
-        self.message = GradientMessage(parameters_of(update.whole), update.figures, world.device)
+        self.message = GradientMessage(parameters_of(update.whole), update.metrics, world.device)
         world.say(f"DeepSpeed: ZeRO stage {zero['stage']}")
 
     def step(self, parts: Iterable[Part]) -> Tensor:
@@ -68,7 +68,7 @@ class DeepSpeed(Engine):
         self.world.sum(self.message.buffer)
         if self.update.whole:
             self.update.whole.step()
-        return self.message.figures.clone()
+        return self.message.metrics.clone()
 
     def _elementwise_state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}

@@ -3,27 +3,26 @@
 They are much the same for unseen classes, so they can be measured on the training classes.
 """
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from dist_msml.data.pool import Pool
+from dist_msml.models.transforms.base import FeatureTransform
 
-MOST_CLASSES, MOST_IMAGES = 128, 2048
 # Both were chosen on DINOv2-S features of mini-ImageNet's training and validation classes.
 RIDGE = 2.0  # in units of the mean eigenvalue
 PRIOR_CLASSES = 16  # the mean of a few classes says little of the others, so it is drawn toward zero
 
 
-class Whitening(nn.Module):
+class Whitening(FeatureTransform):
     """Within-class covariance normalisation. Until it is fitted, it changes only the features' length."""
 
+    key, setting, fitted = "whiten", (bool, False), True
     centre: Tensor
     matrix: Tensor
 
-    def __init__(self, features: int) -> None:
-        super().__init__()
+    def __init__(self, features: int, value: bool = True) -> None:
+        super().__init__(features, value)
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("matrix", torch.eye(features))
 
@@ -31,7 +30,6 @@ class Whitening(nn.Module):
         return (F.normalize(features, dim=-1) - self.centre) @ self.matrix
 
     def fit(self, features: Tensor, counts: list[int]) -> None:
-        """features [sum(counts), d], class by class"""
         classes = F.normalize(features.cpu().double(), dim=-1).split(counts)
         means = torch.stack([members.mean(0) for members in classes])
         residuals = torch.cat([members - mean for members, mean in zip(classes, means, strict=True)])
@@ -41,9 +39,3 @@ class Whitening(nn.Module):
         gains = (1 + spread / spread.mean().clamp_min(1e-12) / ridge).rsqrt()
         self.matrix.copy_(directions * gains @ directions.T)
         self.centre.copy_(means.sum(0) / (len(classes) + PRIOR_CLASSES))
-
-
-def sample_rows(pool: Pool) -> list[np.ndarray]:
-    """The rows to fit on, class by class."""
-    classes = pool.spread_classes(MOST_CLASSES)
-    return [members[: MOST_IMAGES // len(classes)] for members in classes]

@@ -1,4 +1,4 @@
-"""The paper's transfer check: how well a linear layer on the frozen backbone separates unseen classes."""
+"""The paper's linear probe: how well a linear layer on the frozen backbone separates unseen classes."""
 
 import numpy as np
 import torch
@@ -8,18 +8,22 @@ from dist_msml.core.stop import StopRequest
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.models.backbone import Backbone
-from dist_msml.settings import Settings
+from dist_msml.settings import DataSettings
 
 MOST_CLASSES, MOST_IMAGES = 100, 100
 
 
-def transfer_accuracy(backbone: Backbone, pool: Pool, settings: Settings, stop: StopRequest) -> float:
+def linear_probe_accuracy(
+    backbone: Backbone, pool: Pool, data: DataSettings, stop: StopRequest
+) -> float | None:
     """Fit on three quarters of each class's images, and return the accuracy on the rest, in percent."""
     world = stop.world
-    classes = pool.spread_classes(MOST_CLASSES)
+    classes = [members for members in pool.spread_classes(MOST_CLASSES) if len(members) > 1]
+    if not classes:
+        return None
     each = min(MOST_IMAGES, *map(len, classes))
     rows = np.stack([members[:each] for members in classes])
-    features = FeatureBank(backbone, pool, [rows], settings, world, stop.check)[rows]
+    features = FeatureBank(backbone, pool, [rows], data, world, stop.check)[rows]
     labels = to_device(np.arange(len(classes)), world.device)[:, None].expand(-1, each)
     cut = each * 3 // 4
     features = (features - features[:, :cut].mean((0, 1))) / features[:, :cut].std().clamp_min(1e-12)

@@ -1,0 +1,95 @@
+"""The one way to run tasks through a method, on features or on images."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_msml.core.world import World
+from dist_msml.data.augment import PLAIN, Transform, dropout_keys
+from dist_msml.data.pool import Pool
+from dist_msml.data.tasks import Tasks
+from dist_msml.evaluation.features import FeatureBank
+from dist_msml.methods.base import Adapted, FeatureMethod, Method
+from dist_msml.settings import AugmentSettings, DataSettings
+
+
+class TaskRunner:
+    """Its inputs are features [..., d] where an image needs embedding only once, and else pool rows.
+
+    With `changing`, augmentation, dropout or training give an image other features each time.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        data: DataSettings,
+        world: World,
+        augment: AugmentSettings = PLAIN,
+        changing: bool = False,
+    ) -> None:
+        self.method, self.data, self.world = method, data, world
+        self.transform = Transform(data, world.device, augment)
+        #: The method, if it leaves the backbone alone within a task.
+        self.head = method if isinstance(method, FeatureMethod) else None
+        self.on_features = self.head is not None and method.backbone.task_independent and not changing
+
+    @torch.no_grad()
+    def encode(self, pixels: Tensor) -> Tensor:
+        """pool rows [images, ...] -> inputs"""
+        with self.world.autocast():
+            return self.method.backbone(self.transform(pixels)) if self.on_features else pixels
+
+    def source(
+        self, pool: Pool, wanted: Iterable[np.ndarray], check_stop: Callable[[], None]
+    ) -> Pool | FeatureBank:
+        """What streams the inputs of the `wanted` rows. Every rank calls this."""
+        if self.on_features:
+            return FeatureBank(self.method.backbone, pool, wanted, self.data, self.world, check_stop)
+        return pool
+
+    def __call__(
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        ways: int,
+        stages: Sequence[int],
+        draws: np.ndarray | None = None,
+    ) -> Tensor:
+        """inputs [tasks, s + q, ...], labels [tasks, s] -> float32 logits [len(stages), tasks, q, ways]
+
+        `draws` [tasks, s + q, DRAWS] turn augmentation and dropout on.
+        """
+        if self.on_features:
+            return self.classify(inputs, labels, ways, stages)
+        keys = None if draws is None else dropout_keys(draws, self.world.device)
+        with self.world.autocast():
+            logits: Tensor = self.method(Tasks(self.transform(inputs, draws), labels, ways, keys), stages)
+        return logits.float()
+
+    def classify(self, features: Tensor, labels: Tensor, ways: int, stages: Sequence[int]) -> Tensor:
+        """features [tasks, s + q, d]. The method gets copies, since it may work in place."""
+        assert self.head is not None
+        support, query = (
+            part.clone(memory_format=torch.contiguous_format)
+            for part in features.tensor_split([labels.shape[1]], 1)
+        )
+        return self.head.from_features(support, labels, query, ways, stages)
+
+    def adapt(self, support: Tensor, labels: Tensor, ways: int) -> Adapted | None:
+        """`Method.adapt_to_support`, on inputs."""
+        prepare = self.method.feature_transforms if self.on_features else self.transform
+        precision = replace(self.world, bf16=self.world.bf16 and not self.on_features).autocast
+        with precision():
+            adapted = self.method.adapt_to_support(prepare(support), labels, ways)
+        return None if adapted is None else precision()(lambda query: adapted(prepare(query)).float())
+
+    def tasks_at_once(self, support: int, query: int, ways: int, stages: int = 1) -> int:
+        backbone = self.method.backbone
+        if self.on_features:
+            each = 4 * (support + query) * (4 * backbone.features + 3 * ways * stages + support)
+        else:
+            each = self.method.images_held(support, query) * backbone.activation_bytes
+        return max(1, self.world.work_bytes // each)

@@ -1,0 +1,142 @@
+"""Pretraining: batches of images from all the base classes, under the losses in `pretrain.objectives`."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import tee
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dist_msml.core.errors import UserError
+from dist_msml.core.streams import Stream, choose, uniforms
+from dist_msml.core.world import World
+from dist_msml.data.augment import DRAWS, Transform, dropout_keys
+from dist_msml.data.pool import Pool, to_device
+from dist_msml.models.backbone import Backbone
+from dist_msml.models.layers import Pass
+from dist_msml.models.measuring import measure
+from dist_msml.models.statistics import fold_biases
+from dist_msml.models.trainable import choose_trainable, normalised_filters
+from dist_msml.settings import DataSettings, PretrainSettings
+from dist_msml.training.engines.base import Part, Update, parameters_of
+from dist_msml.training.muon import Muon
+from dist_msml.training.objectives import OBJECTIVES
+from dist_msml.training.objectives.base import Batch
+from dist_msml.training.phase import Phase, scheduled
+
+CALIBRATION_IMAGES = 128
+
+
+class Pretraining(Phase):
+    """Each batch is cut into `pretrain.parts`, and each part is shared by all ranks, statistics included."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        pool: Pool,
+        settings: PretrainSettings,
+        data: DataSettings,
+        seed: int,
+        world: World,
+    ) -> None:
+        self.backbone, self.pool, self.settings, self.seed, self.world = backbone, pool, settings, seed, world
+        self.batch = min(settings.batch, len(pool))
+        self.epoch_steps = len(pool) // self.batch
+        self.steps = settings.epochs * self.epoch_steps
+        self.consumes = ("images", self.batch)
+        self.cures = [
+            "a lower pretrain.lr",
+            *["a lower pretrain.muon_lr"] * bool(settings.muon_lr),
+            "more pretrain.warmup",
+        ]
+        self.labels = np.repeat(np.arange(len(pool.counts)), pool.counts)
+        self.transform = Transform(data, world.device, settings.augment, settings.side(data))
+        features = pretraining_features(backbone, settings, data)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed + 1)
+            self.objectives = {
+                name: OBJECTIVES[name](features, len(pool.counts), settings).to(world.device)
+                for name, weight in settings.objectives.items()
+                if weight
+            }
+        self.names = ["loss", *(name for objective in self.objectives.values() for name in objective.metrics)]
+        choose_trainable(backbone, "all")
+        fold_biases(backbone)
+        model = nn.ModuleDict({"backbone": backbone, **self.objectives})
+        filters = normalised_filters(backbone)
+        muon = Muon(filters, settings.muon_lr) if settings.muon_lr and filters else None
+        taken = set(parameters_of(muon))
+        optimizer = torch.optim.SGD(
+            [
+                parameter
+                for parameter in model.parameters()
+                if parameter.requires_grad and parameter not in taken
+            ],
+            settings.lr,
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            nesterov=True,
+            foreach=True,
+        )
+        self.update = Update(model, optimizer, muon, len(self.names))
+
+    def rate_factor(self, step: int) -> float:
+        return scheduled(self.settings, step, self.steps, self.epoch_steps)
+
+    def name_metrics(self, metrics: list[float]) -> dict[str, float]:
+        return dict(zip(self.names, [metrics[0], *(100 * share for share in metrics[1:])], strict=True))
+
+    def batches(self, start: int) -> Iterator[list[Part]]:
+        count = self.settings.parts
+        shares = [self.world.share(range(part, self.batch, count)) for part in range(count)]
+        mine = np.concatenate(shares)
+        cuts = np.cumsum([0, *map(len, shares)])
+        wanted, again = tee(rows[mine] for rows in self._rows(start))
+        for step, (images, rows) in enumerate(zip(self.pool.stream(wanted), again, strict=True), start):
+            draws = uniforms(self.seed, Stream.PRETRAIN_NOISE, [step], self.batch, DRAWS)[0, mine]
+            parts = map(slice, cuts[:-1], cuts[1:])
+            yield [
+                partial(self._metrics, images[part], self.labels[rows[part]], draws[part]) for part in parts
+            ]
+
+    def _rows(self, start: int) -> Iterator[np.ndarray]:
+        for epoch in range(start // self.epoch_steps, self.settings.epochs):
+            order = uniforms(self.seed, Stream.PRETRAIN_ORDER, [epoch], len(self.pool))[0].argsort()
+            batches = order[: self.epoch_steps * self.batch].reshape(self.epoch_steps, self.batch)
+            yield from batches[max(0, start - epoch * self.epoch_steps) :]
+
+    def _metrics(self, pixels: Tensor, classes: np.ndarray, draws: np.ndarray) -> Tensor:
+        world, weights = self.world, self.settings.objectives
+        how = Pass(
+            "batch", keys=dropout_keys(draws, world.device), sum_ranks=world.sum if world.size > 1 else None
+        )
+        images, embed = self.transform(pixels, draws), partial(self.backbone, how=how)
+        batch = Batch(images, to_device(classes, world.device), embed(images), embed)
+        sums = {name: objective(batch) for name, objective in self.objectives.items()}
+        loss = torch.stack([weights[name] * values[:1] for name, values in sums.items()]).sum(0)
+        return torch.cat([loss, *(values[1:] for values in sums.values())]) / self.batch
+
+
+def check_objectives(weights: dict[str, float]) -> None:
+    if unknown := [name for name in weights if name not in OBJECTIVES]:
+        raise UserError(f"pretrain.objectives.{unknown[0]} is none of {', '.join(OBJECTIVES)}")
+    if not any(weights.values()):
+        raise UserError(
+            "every weight under pretrain.objectives is 0: to skip pretraining, set pretrain.epochs=0"
+        )
+
+
+def pretraining_features(backbone: Backbone, settings: PretrainSettings, data: DataSettings) -> int:
+    """A backbone that flattens its last map gives fewer for smaller images."""
+    if (side := settings.side(data)) == data.size:
+        return backbone.features
+    return measure(backbone, (data.channels, side, side), "set pretrain.scale=1").features
+
+
+@torch.no_grad()
+def calibrate(backbone: Backbone, pool: Pool, data: DataSettings, seed: int) -> None:
+    """Give an untrained backbone the statistics of a batch, so that freezing them makes sense."""
+    draws = uniforms(seed, Stream.CALIBRATION, [0], min(CALIBRATION_IMAGES, len(pool)))[0]
+    (images,) = pool.stream([choose(draws, len(pool))], once=True)
+    backbone(Transform(data, images.device)(images), Pass("batch", momentum=1.0))

@@ -1,0 +1,37 @@
+"""What the loop asks of a phase of training."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+from dist_msml.settings import ScheduleSettings
+from dist_msml.training.engines.base import Part, Update
+
+
+class Phase(ABC):
+    steps: int
+    update: Update
+    #: What a step consumes, and how many: ("tasks", 32).
+    consumes: tuple[str, int]
+    #: Settings to try if it diverges.
+    cures: list[str]
+
+    @abstractmethod
+    def batches(self, start: int) -> Iterator[Iterable[Part]]:
+        """This rank's parts of every step after `start`."""
+
+    @abstractmethod
+    def rate_factor(self, step: int) -> float:
+        """The learning rates of the step that follows `step` steps, over their first values."""
+
+    @abstractmethod
+    def name_metrics(self, metrics: list[float]) -> dict[str, float]:
+        """The rest of a line of metrics, from the mean metrics. Only rank 0 calls this."""
+
+
+def scheduled(schedule: ScheduleSettings, step: int, steps: int, unit: int = 1) -> float:
+    """The rate factor after `step` of `steps` steps. The schedule counts in periods of `unit` steps."""
+    warm = min(1.0, (step + 1) / (schedule.warmup * unit + 1))
+    if schedule.schedule == "step":
+        return warm * schedule.decay ** (step // (schedule.decay_every * unit))
+    return warm * (1 + math.cos(math.pi * step / steps)) / 2 if schedule.schedule == "cosine" else warm
