@@ -23,8 +23,8 @@ def fingerprint(image: Image.Image) -> bytes:
     """Eight bytes: the signs of the lowest 8 x 8 frequencies of the picture in grey."""
     small = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
     waves = _COSINES @ np.frombuffer(small.tobytes(), np.uint8).reshape(SIDE, SIDE) @ _COSINES.T
-    if np.count_nonzero(np.abs(waves) > 0.25) < 24:
-        # Plain colours and stripes have too few signs to tell them apart. They match only exact copies.
+    if np.count_nonzero(np.abs(waves) > 0.25) < 24 or np.linalg.matrix_rank(waves, tol=2) < 3:
+        # Plain colours, stripes and blocks have too few free signs to tell apart. Only exact copies match.
         return xxhash.xxh3_64_digest(image.convert("RGB").tobytes())
     return np.packbits(waves > 1e-6).tobytes()
 

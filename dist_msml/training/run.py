@@ -148,6 +148,8 @@ class _Run:
             scorer = self._scorer(
                 settings.eval.model_copy(update={"split": "val", "episodes": settings.eval.val_episodes})
             )
+        elif "val" in job.dataset.splits and "val" not in settings.data.training_splits:
+            self.world.say("The backbone has seen validation classes, so the last checkpoint is taken.")
         sections = settings.train, settings.train_episode, settings.data, settings.seed
         phase = MetaTraining(self.method, self.pool, *sections, self.world, job.stop.check)
         Loop(job, phase, partial(self._validate, scorer)).run()
