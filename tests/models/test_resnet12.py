@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from dist_msml.core.errors import UserError
-from dist_msml.models import build_backbone, preprocessing
+from dist_msml.methods import build_method
 from dist_msml.models.layers import Pass, Scope
 from dist_msml.models.resnet12 import ResNet12, TaskDropBlock
-from dist_msml.settings.recipes import load_settings, replace
+from dist_msml.settings.recipes import load_settings
 from tests.support import last_weights, tiny_run
 
 WIDTHS = [4, 10, 20, 40]
@@ -14,7 +14,7 @@ WIDTHS = [4, 10, 20, 40]
 
 def backbone_with(*overrides):
     settings = load_settings("dinov2", ["model.backbone=resnet12", "data.size=32", *overrides])
-    return build_backbone(replace(settings, preprocessing(settings)))
+    return build_method(settings).backbone
 
 
 def published(block, images):
