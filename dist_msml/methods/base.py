@@ -29,6 +29,9 @@ class Method(nn.Module):
     transductive = False
     #: A promise that queries never affect each other, which lets `predict` take many in one task.
     independent_queries = False
+    #: Values to try when tuning on validation classes, by key under `method.`. They include the default, and
+    #: `evaluate` accepts each on a finished run.
+    search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}
     #: Whether it has a `fit_base_classes` of its own.
     _fits = False
     kernel_backend = "auto"
