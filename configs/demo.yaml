@@ -5,6 +5,7 @@ method: {steps: 20, stages: [5, 10, 20], stage_weights: [0.1, 0.2, 0.7]}
 pretrain:
   epochs: 8
   batch: 64
+  ghost_batch: 8
   augment: {area: 0.8, rotate: 10, shift: 0.04}
 train:
   steps: 40

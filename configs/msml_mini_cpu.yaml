@@ -15,6 +15,7 @@ method:
   feature_power: 1
 pretrain:
   epochs: 24
+  ghost_batch: 16
   scale: 0.83  # 40 pixels
   muon_lr: 0.03
   classifier: cosine

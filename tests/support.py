@@ -28,6 +28,7 @@ TINY = [
     "method.stage_weights=[0.3, 0.7]",
     "pretrain.epochs=1",
     "pretrain.batch=400",
+    "pretrain.ghost_batch=50",
     "pretrain.transfer_check=false",
     "train.steps=6",
     "train.tasks_per_step=4",

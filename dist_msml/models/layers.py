@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dist_msml.models import winograd
 from dist_msml.models.convolution import conv2d
+from dist_msml.models.ghost_norm import ghost_batch_norm
 from dist_msml.models.moments import affine, moments
 from dist_msml.models.patches import cut_patches, filter_and_pool, filtered_moments
 from dist_msml.models.shared_norm import shared_batch_norm
@@ -32,6 +33,7 @@ class Pass:
     keys        [images], picking each image's dropout masks; None turns dropout off
     sum_ranks   for `batch`, sums a tensor in place over the ranks that share the batch
     recompute   whether activation checkpointing may run layers again: not with each task's own weights
+    groups      for `batch`, the sizes of groups of images that each have their own statistics instead
     """
 
     statistics: Literal["running", "task", "batch"] = "running"
@@ -41,6 +43,7 @@ class Pass:
     momentum: float = 0.1
     sum_ranks: Callable[[Tensor], object] | None = None
     recompute: bool = True
+    groups: tuple[int, ...] = ()
 
 
 class Scope:
@@ -69,6 +72,8 @@ class TaskNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         now = self.scope.current
+        if now.groups:
+            return ghost_batch_norm(self, x, now.groups, counted=now.momentum > 0)
         if now.statistics == "task" and now.tasks == 1 and now.reference is None:
             return F.batch_norm(
                 x, None, None, self.weight.flatten(), self.bias.flatten(), training=True, eps=self.eps

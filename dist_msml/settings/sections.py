@@ -117,6 +117,7 @@ class PretrainSettings(ScheduleSettings):
     reuse: str | None = None
     scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch: Annotated[int, Field(ge=2)] = 128
+    ghost_batch: Annotated[int, Field(ge=2)] | None = None
     parts: Count = 1
     lr: Rate = 0.1
     muon_lr: Rate | None = None
@@ -135,6 +136,10 @@ class PretrainSettings(ScheduleSettings):
     @classmethod
     def _with_classes(cls, weights: dict[str, float]) -> dict[str, float]:
         return {"classes": 1.0} | weights
+
+    def groups(self, images: int) -> int | None:
+        """How many ghost batches a step has, in a training set of so many images."""
+        return self.ghost_batch and max(1, min(self.batch, images) // self.ghost_batch)
 
     def side(self, data: DataSettings) -> int:
         """That of a pretraining image."""

@@ -136,7 +136,8 @@ def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     dataset.verify(dataset.splits)
     pretrain = settings.pretrain
     batch = min(pretrain.batch, sum(entry.count for split in training for entry in dataset.classes(split)))
-    if pretrain.epochs and not pretrain.reuse and batch // pretrain.parts < max(2, world.size):
+    least = 2 if pretrain.ghost_batch else max(2, world.size) * pretrain.parts
+    if pretrain.epochs and not pretrain.reuse and batch < least:
         raise UserError(
             f"a pretraining batch of {batch} images in {pretrain.parts} part(s) is too small for "
             f"{world.size} rank(s): raise pretrain.batch, or lower pretrain.parts"

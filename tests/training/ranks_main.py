@@ -20,6 +20,7 @@ CASES = {
     "both_phases": (
         "data.path={folder}/few",
         "pretrain.batch=20",
+        "pretrain.ghost_batch=None",
         "pretrain.parts=2",
         "pretrain.lr=0.01",
         "pretrain.transfer_check=true",
@@ -30,6 +31,7 @@ CASES = {
         "pretrain.scale=0.5",
         "pretrain.batch=20",
         "pretrain.lr=0.01",
+        "pretrain.ghost_batch=4",
         "pretrain.muon_lr=0.03",
         "pretrain.classifier=cosine",
         "train.turn_classes=true",

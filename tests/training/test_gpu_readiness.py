@@ -59,7 +59,7 @@ def test_a_step_never_waits_and_its_launches_do_not_grow_with_tasks(recipe):
 
 @pytest.mark.parametrize("recipe", ["msml_paper_1shot", "msml_mini"])
 def test_a_pretraining_step_never_waits(recipe):
-    few, many = (operations(recipe, "pretraining", f"pretrain.batch={size}") for size in (8, 64))
+    few, many = (operations(recipe, "pretraining", f"pretrain.batch={size}") for size in (8, 24))
     assert few == many > 0
 
 

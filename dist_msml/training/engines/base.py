@@ -23,12 +23,14 @@ class Update:
     optimizer  works element by element, so an engine may flatten and shard its parameters
     whole      works on whole matrices, so every rank runs it, and its parameters must stay as they are
     metrics    how many a Part returns
+    settle     every rank calls it once a step, after its parts; it may talk to the other ranks
     """
 
     model: nn.Module
     optimizer: Optimizer | None
     whole: Optimizer | None
     metrics: int
+    settle: Callable[[], None] = lambda: None
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
@@ -61,6 +63,7 @@ class Engine(ABC):
                 metrics = part()
             metrics[0].backward()
             message.metrics.add_(metrics.detach())
+        self.update.settle()
 
     @abstractmethod
     def step(self, parts: Iterable[Part]) -> Tensor:

@@ -1,6 +1,7 @@
 """Pretraining: batches of images from all the base classes, under the losses in `pretrain.objectives`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import tee
 
@@ -14,7 +15,8 @@ from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, Transform, dropout_keys
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.models.backbone import Backbone
-from dist_msml.models.layers import Pass
+from dist_msml.models.ghost_norm import RunningStatistics
+from dist_msml.models.layers import Pass, TaskNorm
 from dist_msml.models.measuring import measure
 from dist_msml.models.statistics import fold_biases
 from dist_msml.models.trainable import choose_trainable, normalised_filters
@@ -26,10 +28,14 @@ from dist_msml.training.objectives.base import Batch
 from dist_msml.training.phase import Phase, scheduled
 
 CALIBRATION_IMAGES = 128
+CPU_PASS_BYTES = 32 << 20  # of activations: larger passes leave the caches, and smaller ones repeat overheads
 
 
 class Pretraining(Phase):
-    """Each batch is cut into `pretrain.parts`, and each part is shared by all ranks, statistics included."""
+    """With `pretrain.ghost_batch`, a batch is cut into groups, and each rank takes whole groups.
+
+    Without, it is cut into `pretrain.parts`, and each part is shared by all ranks, statistics included.
+    """
 
     def __init__(
         self,
@@ -42,6 +48,7 @@ class Pretraining(Phase):
     ) -> None:
         self.backbone, self.pool, self.settings, self.seed, self.world = backbone, pool, settings, seed, world
         self.batch = min(settings.batch, len(pool))
+        self.groups = settings.groups(len(pool))
         self.epoch_steps = len(pool) // self.batch
         self.steps = settings.epochs * self.epoch_steps
         self.consumes = ("images", self.batch)
@@ -80,6 +87,9 @@ class Pretraining(Phase):
             foreach=True,
         )
         self.update = Update(model, optimizer, muon, len(self.names))
+        norms = [layer for layer in backbone.modules() if isinstance(layer, TaskNorm)]
+        if self.groups and norms:
+            self.update = replace(self.update, settle=RunningStatistics(norms, Pass.momentum, world.sum).move)
 
     def rate_factor(self, step: int) -> float:
         return scheduled(self.settings, step, self.steps, self.epoch_steps)
@@ -88,17 +98,31 @@ class Pretraining(Phase):
         return dict(zip(self.names, [metrics[0], *(100 * share for share in metrics[1:])], strict=True))
 
     def batches(self, start: int) -> Iterator[list[Part]]:
-        count = self.settings.parts
-        shares = [self.world.share(range(part, self.batch, count)) for part in range(count)]
-        mine = np.concatenate(shares)
-        cuts = np.cumsum([0, *map(len, shares)])
+        passes = self._passes()
+        mine = np.array([place for groups in passes for group in groups for place in group], dtype=int)
+        if not passes:
+            yield from ([] for _ in range(start, self.steps))
+            return
+        sizes = [tuple(map(len, groups)) for groups in passes]
+        cuts = np.cumsum([0, *map(sum, sizes)])
         wanted, again = tee(rows[mine] for rows in self._rows(start))
         for step, (images, rows) in enumerate(zip(self.pool.stream(wanted), again, strict=True), start):
             draws = uniforms(self.seed, Stream.PRETRAIN_NOISE, [step], self.batch, DRAWS)[0, mine]
             parts = map(slice, cuts[:-1], cuts[1:])
             yield [
-                partial(self._metrics, images[part], self.labels[rows[part]], draws[part]) for part in parts
+                partial(self._metrics, images[part], self.labels[rows[part]], draws[part], groups)
+                for part, groups in zip(parts, sizes, strict=True)
             ]
+
+    def _passes(self) -> list[list[range]]:
+        """For each of this rank's forward passes, the places in the batch of each of its groups."""
+        parts, world = self.settings.parts, self.world
+        if not self.groups:
+            return [[world.share(range(part, self.batch, parts))] for part in range(parts)]
+        mine = [range(group, self.batch, self.groups) for group in world.share(range(self.groups))]
+        if world.device.type == "cpu":
+            parts = max(parts, sum(map(len, mine)) * self.backbone.activation_bytes // CPU_PASS_BYTES)
+        return [mine[part::parts] for part in range(min(parts, len(mine)))]
 
     def _rows(self, start: int) -> Iterator[np.ndarray]:
         for epoch in range(start // self.epoch_steps, self.settings.epochs):
@@ -106,11 +130,15 @@ class Pretraining(Phase):
             batches = order[: self.epoch_steps * self.batch].reshape(self.epoch_steps, self.batch)
             yield from batches[max(0, start - epoch * self.epoch_steps) :]
 
-    def _metrics(self, pixels: Tensor, classes: np.ndarray, draws: np.ndarray) -> Tensor:
+    def _metrics(
+        self, pixels: Tensor, classes: np.ndarray, draws: np.ndarray, groups: tuple[int, ...]
+    ) -> Tensor:
         world, weights = self.world, self.settings.objectives
-        how = Pass(
-            "batch", keys=dropout_keys(draws, world.device), sum_ranks=world.sum if world.size > 1 else None
-        )
+        how = Pass("batch", keys=dropout_keys(draws, world.device))
+        if self.groups:
+            how = replace(how, groups=groups)
+        elif world.size > 1:
+            how = replace(how, sum_ranks=world.sum)
         images, embed = self.transform(pixels, draws), partial(self.backbone, how=how)
         batch = Batch(images, to_device(classes, world.device), embed(images), embed)
         sums = {name: objective(batch) for name, objective in self.objectives.items()}
