@@ -52,6 +52,7 @@ GPU_EXTRAS = [
 EXTRAS = [
     [timing("kernels", "evaluate sizes")],
     [timing("commands", "usage")],
+    [timing("streaming", "")],
     [Job("communication", "benchmarks.communication")],
 ]
 

@@ -4,6 +4,7 @@ __lazy_modules__ = ["dist_msml.importers.importer", "dist_msml.importers.locatin
 
 import argparse
 import math
+import os
 import signal
 import sys
 from pathlib import Path
@@ -26,7 +27,12 @@ def build_parser() -> argparse.ArgumentParser:
         help="class folders, split folders, images with lists (CSV, text, JSON), pickles, .npz, Parquet "
         "files or WebDataset shards, also in a zip or tar; or a benchmark's name, to download it",
     )
-    add("--out", type=Path, required=True, metavar="DIR", help="where to write the data set")
+    add(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="a folder to write to, or an address such as s3://bucket/set",
+    )
     add("--name", help="its name in results (default: the source's)")
     add("--overwrite", action="store_true", help="replace a different data set in DIR")
 
@@ -74,12 +80,12 @@ def main(argv: list[str] | None = None) -> None:
     args = vars(parser.parse_args(argv))
     if (fractions := args["fractions"]) and not (min(fractions) >= 0 and 0 < sum(fractions) < math.inf):
         parser.error("--fractions cannot be negative, or all zero")
-    sources, out = args.pop("sources"), args.pop("out").expanduser()
+    sources, out = args.pop("sources"), os.path.expanduser(args.pop("out"))
     class_lists = {split: path for split in SPLITS if (path := args.pop(f"{split}_classes"))}
     own_split = class_lists or fractions or args["split_by_class"] or args["separate_labels"]
     if args["benchmark"] and own_split:
         parser.error("--benchmark gives the published split: leave out the other options for splits")
-    if not args["benchmark"] and len(sources) == 1 and names_benchmark(sources[0], out):
+    if not args["benchmark"] and len(sources) == 1 and names_benchmark(sources[0], Path(out)):
         args["benchmark"] = sources[0]
     args["reading"] = Reading.take(args)
 

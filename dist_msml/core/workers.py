@@ -21,6 +21,7 @@ from dist_msml.core.errors import UserError
 
 WORTH_SECONDS = 1.5
 """Less work than this is done before new processes would have gained anything."""
+MOST_STANDING = 16  # processes that stay for a whole run, at about 80 MB each
 
 
 def usable_cores() -> int:
@@ -38,12 +39,57 @@ def parallel_map[Job, Result](function: Callable[[Job], Result], jobs: Sequence[
     for done, job in enumerate(jobs):
         left = len(jobs) - done
         if min(cores, left) > 1 and spent >= WORTH_SECONDS / 10 and spent * left >= WORTH_SECONDS * done:
-            yield from _in_workers(function, jobs[done:], min(cores, left))
+            with _stop_signals_blocked():
+                executor = _executor(min(cores, left))
+            with executor:
+                yield from _in_order(executor, function, jobs[done:], cores)
             return
         start = time.perf_counter()
         result = function(job)
         spent += time.perf_counter() - start
         yield result
+
+
+class Workers:
+    """For work that comes bit by bit, from several threads, with no end in sight.
+
+    It is done in the calling thread until there has been enough to pay for processes, and they are up.
+    Work that `waits` for a server is measured by the clock, as its requests take another thread's time.
+    """
+
+    def __init__(self, *, processes: bool = True, waits: bool = False) -> None:
+        self._clock = time.perf_counter if waits else time.thread_time
+        self._count = min(usable_cores(), MOST_STANDING) if processes else 1
+        self._spent = 0.0
+        self._started: tuple[Executor, Future[Any]] | None = None
+        self._starting = threading.Lock()
+
+    def run[Item, Result](
+        self, function: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], most: int
+    ) -> list[Result]:
+        """The joined results of `function` on slices of `items`, each of at most `most`."""
+        results: list[Result] = []
+        for start in range(0, len(items), most):
+            if executor := self._ready(function):
+                size = min(most, max(most // 16, -(-(len(items) - start) // self._count)))
+                jobs = [items[at : at + size] for at in range(start, len(items), size)]
+                return results + [
+                    x for part in _in_order(executor, function, jobs, self._count) for x in part
+                ]
+            before = self._clock()
+            results += function(items[start : start + most])
+            self._spent += self._clock() - before
+        return results
+
+    def _ready(self, function: Callable[[Sequence[Any]], object]) -> Executor | None:
+        if self._count == 1 or self._spent < WORTH_SECONDS:
+            return None
+        with self._starting, _stop_signals_blocked():
+            if not self._started:
+                executor = _executor(self._count)  # Its processes end when it is collected.
+                self._started = executor, executor.submit(function, [])  # They import what they will need.
+        executor, first = self._started
+        return executor if first.done() else None
 
 
 def progress(description: str, total: int | None, unit: str = " images") -> "tqdm[Any]":
@@ -59,15 +105,14 @@ def progress(description: str, total: int | None, unit: str = " images") -> "tqd
     )
 
 
-def _in_workers[Job, Result](
-    function: Callable[[Job], Result], jobs: Sequence[Job], workers: int
+def _in_order[Job, Result](
+    executor: Executor, function: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Result]:
-    with _stop_signals_blocked():
-        executor = _executor(workers)
-        running: deque[Future[Result]] = deque([executor.submit(function, jobs[0])])  # starts them all
+    running: deque[Future[Result]] = deque()
     try:
-        for job in jobs[1:]:
-            running.append(executor.submit(function, job))
+        for job in jobs:
+            with _stop_signals_blocked():  # Workers start with the first job.
+                running.append(executor.submit(function, job))
             # Only so many jobs run ahead, so that results cannot pile up in memory behind a slow disk.
             if len(running) > 8 * workers:
                 yield running.popleft().result()
@@ -78,7 +123,6 @@ def _in_workers[Job, Result](
     finally:
         for future in running:
             future.cancel()
-        executor.shutdown()
 
 
 def _executor(workers: int) -> Executor:

@@ -1,10 +1,10 @@
 """A prepared data set, as training and evaluation see it."""
 
 import hashlib
+import math
 import os
 import shlex
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -13,17 +13,17 @@ from filelock import FileLock
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.files import atomic_path, cache_dir
-from dist_msml.core.workers import parallel_map, progress
+from dist_msml.core.workers import Workers, parallel_map, progress
 from dist_msml.data import SPLITS
-from dist_msml.data.decoded import DecodedSplit, Decoding, decode_split
+from dist_msml.data.cache import Cache
+from dist_msml.data.decoded import DecodedSplit, Decoding
+from dist_msml.data.fetch import MissingError, is_url
 from dist_msml.data.fingerprints import DTYPE, fingerprint
 from dist_msml.data.images import decode
 from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Shard, Split, parse_manifest
-from dist_msml.data.shards import ShardStore, is_url
+from dist_msml.data.shards import ADVICE, ShardError, ShardStore
 
 __all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
-
-VERIFY_THREADS = 4
 
 
 class Dataset:
@@ -35,6 +35,7 @@ class Dataset:
         self.splits = [split for split in SPLITS if split in manifest.splits]
         self._store = store
         self._manifest = manifest
+        self._workers = Workers(processes=store.portable, waits=store.remote is not None)
 
     def classes(self, split: str) -> list[ImageClass]:
         """The classes of `split`, in the order of their rows. Each rotation is a class of its own."""
@@ -65,39 +66,43 @@ class Dataset:
                     scratch.write_bytes(hashlib.sha256(content).digest() + content)
         return [content[start:end] for start, end in pairwise(ends)]
 
-    def verify(self, splits: Iterable[str]) -> None:
-        """Name any shard of `splits` that is missing, cut or altered. Shards on a server are fetched."""
+    def verify(self, splits: Iterable[str], *, whole: bool = False) -> None:
+        """Name any shard of `splits` that is missing or cut. Images are checked later, as they are read.
+
+        With `whole`, every byte is checked now, and shards on a server are fetched for that.
+        """
         shards = [shard for split in splits for shard in self._split(split).shards]
-        problems = []
-        threads = ThreadPoolExecutor(VERIFY_THREADS)
-        try:
-            with progress("checking shards", sum(shard.bytes for shard in shards), "B") as bar:
-                checks = [threads.submit(self._store.verified, shard) for shard in shards]
-                for shard, check in zip(shards, checks, strict=True):
-                    try:
-                        check.result()
-                    except UserError as error:
-                        if is_url(self._store.location):
-                            raise  # Do not sit through the retries of every other shard.
-                        problems.append(str(error))
-                    bar.update(shard.bytes)
-        finally:
-            threads.shutdown(cancel_futures=True)
-        if problems:
-            raise UserError(some(problems, 10, "\n") + "\nCopy the data set again, or prepare it again.")
+
+        def problem(shard: Shard) -> str | None:
+            try:
+                self._store.check_whole(shard) if whole else self._store.check_size(shard)
+            except ShardError as error:  # Any other ends the check: no sitting through every shard's retries.
+                return error.problem
+            return None
+
+        if problems := list(filter(None, self._store.each(problem, shards))):
+            raise UserError(some(problems, 10, "\n") + f"\n{ADVICE}")
 
     def decoded(
-        self, split: str, *, size: int, channels: int, interpolation: str = "bilinear"
+        self,
+        split: str,
+        *,
+        size: int,
+        channels: int,
+        interpolation: str = "bilinear",
+        cache_bytes: float = math.inf,
     ) -> DecodedSplit:
-        """The centre squares of the images of `split`, decoded into the cache if they are not there yet."""
-        decoding = Decoding(size, channels, interpolation)
-        decode_split(self._store, split, self._split(split), decoding)
-        return DecodedSplit(self._split(split), self._manifest.rotations, decoding)
+        """The centre squares of the images of `split`. None is read before it is asked for."""
+        decoding, cache = Decoding(size, channels, interpolation), Cache(cache_bytes)
+        cache.trim()
+        store = self._store.for_streaming(cache)
+        return DecodedSplit(store, self._split(split), self._manifest.rotations, decoding, self._workers)
 
     def _read_fingerprints(self, split: str) -> bytes:
         shards, parts = self._split(split).shards, []
+        each = parallel_map if self._store.portable else map
         with progress(f"fingerprinting {split}", sum(shard.count for shard in shards)) as bar:
-            for part in parallel_map(partial(_shard_fingerprints, self._store), shards):
+            for part in each(partial(_shard_fingerprints, self._store), shards):
                 parts.append(part)
                 bar.update(len(part) // DTYPE.itemsize)
         return b"".join(parts)
@@ -109,7 +114,7 @@ class Dataset:
 
 
 def open_dataset(location: str | os.PathLike[str]) -> Dataset:
-    """Open a prepared folder, the http(s) address of one, or "synthetic". Only the manifest is read."""
+    """Open a prepared folder, the fsspec address of one, or "synthetic". Only the manifest is read."""
     location = os.fspath(location)
     if location == "synthetic":
         from dist_msml.data.synthetic import synthetic_folder
@@ -120,7 +125,10 @@ def open_dataset(location: str | os.PathLike[str]) -> Dataset:
     else:
         location = str(_prepared_folder(Path(location).expanduser()))
     store = ShardStore(location)
-    return Dataset(store, parse_manifest(store.read_manifest(), f"{location.partition('?')[0]}/{MANIFEST}"))
+    try:
+        return Dataset(store, parse_manifest(store.read_manifest(), f"{store.location}/{MANIFEST}"))
+    except MissingError as error:
+        raise UserError(f"there is no data set at {store.location}: {error}") from None
 
 
 def _prepared_folder(path: Path) -> Path:

@@ -50,6 +50,12 @@ class Shard(Record):
     count: PositiveInt
     bytes: PositiveInt
     sha256: Sha256
+    index_sha256: Sha256 | None = None
+    """Of `index_file`. Format version 1 has no index."""
+
+    @property
+    def index_file(self) -> str:
+        return self.file.removesuffix(".tar") + ".idx"
 
 
 class Split(Record):
@@ -95,6 +101,10 @@ class Manifest(Record):
     @property
     def shards(self) -> list[Shard]:
         return [shard for split in self.splits.values() for shard in split.shards]
+
+    @property
+    def files(self) -> set[str]:
+        return {s.file for s in self.shards} | {s.index_file for s in self.shards if s.index_sha256}
 
 
 def hash_content(classes: Mapping[str, list[ImageClass]], rotations: int) -> str:

@@ -1,7 +1,8 @@
 """Decoded images within a memory budget. The budget decides how they arrive, never which."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch import Tensor
 from dist_msml.data.dataset import Dataset
 from dist_msml.settings import DataSettings
 
-READ_BYTES = 16 << 20
-WINDOW_BYTES = 64 << 20  # a longer window would only delay the first step
+AHEAD_BATCHES = 8  # enough to ride out a slow reply
+AHEAD_BYTES = 256 << 20
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -31,7 +32,13 @@ class Pool:
     ) -> None:
         assert data.resize and data.interpolation
         self.sources = [
-            dataset.decoded(split, size=data.resize, channels=data.channels, interpolation=data.interpolation)
+            dataset.decoded(
+                split,
+                size=data.resize,
+                channels=data.channels,
+                interpolation=data.interpolation,
+                cache_bytes=data.cache_gb * 1e9,
+            )
             for split in splits
         ]
         self.counts = np.array([entry.count for split in splits for entry in dataset.classes(split)])
@@ -39,6 +46,7 @@ class Pool:
         self.row_bytes = int(np.prod(self.shape))
         self.budget, self.device = budget, device
         self.fits = len(self) * self.row_bytes <= budget
+        self._held = np.zeros(len(self), bool)  # the rows of `_resident` that have been read
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -54,48 +62,66 @@ class Pool:
 
         `once` says that the rows are not needed again, so that keeping them would gain nothing.
         """
-        if self.fits and not once:
-            images = self._resident
-            for rows in batches:
-                picked = images.index_select(0, to_device(rows.ravel(), images.device))
-                yield to_device(picked, self.device).view(*rows.shape, *self.shape)
+        if once or not self.fits:
+            for rows, _, images in self._read_ahead((rows, rows.ravel()) for rows in batches):
+                yield to_device(images, self.device).view(*rows.shape, *self.shape)
             return
-        windows = self._windows(batches)
-        with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(next, windows, None)
-            while window := ahead.result():
-                ahead = reader.submit(next, windows, None)
-                while window:
-                    yield to_device(window.pop(0), self.device)
+        resident = self._resident
+        for rows, new, images in self._read_ahead(self._not_held(batches)):
+            if len(new):
+                resident.index_copy_(0, to_device(new, resident.device), to_device(images, resident.device))
+                self._held[new] = True
+            picked = resident.index_select(0, to_device(rows.ravel(), resident.device))
+            yield to_device(picked, self.device).view(*rows.shape, *self.shape)
 
     @cached_property
     def _resident(self) -> Tensor:
+        """Room for every row. Each is filled when a batch first needs it."""
         size = len(self) * self.row_bytes
         on_host = self.device.type == "cuda" and size > torch.cuda.mem_get_info(self.device)[0] // 3
-        images = torch.empty(
-            len(self), *self.shape, dtype=torch.uint8, device="cpu" if on_host else self.device
-        )
-        stride = max(1, READ_BYTES // self.row_bytes)
-        for start in range(0, len(self), stride):
-            rows = np.arange(start, min(start + stride, len(self)))
-            images[start : start + stride] = torch.from_numpy(self._read(rows))
-        return images
+        with torch.inference_mode(False):  # or a later stream, outside that mode, could not fill it
+            return torch.empty(
+                len(self), *self.shape, dtype=torch.uint8, device="cpu" if on_host else self.device
+            )
 
-    def _windows(self, batches: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        """Batches, read in groups of half the budget: one group is in use while the next is read."""
-        window: list[np.ndarray] = []
-        used = 0
+    def _not_held(self, batches: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each batch, with those of its rows that neither the pool nor an earlier batch has."""
+        asked = self._held.copy()
         for rows in batches:
-            size = rows.size * self.row_bytes
-            if window and used + size > min(self.budget // 2, WINDOW_BYTES):
-                yield window
-                window, used = [], 0
-            window.append(self._read(rows.ravel()).reshape(*rows.shape, *self.shape))
-            used += max(size, 1 << 16)  # an idle rank's empty batches must not make a window endless
-        if window:
-            yield window
+            new = np.unique(rows[~asked[rows]]).astype(np.int64)
+            asked[new] = True
+            yield rows, new
+
+    def _read_ahead(
+        self, batches: Iterator[tuple[np.ndarray, np.ndarray]]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Add to each (rows, wanted) the images of `wanted`. Threads read several batches at once."""
+        if (first := next(batches, None)) is None:
+            return
+        current = (*first, self._read(first[1]))  # alone, so that the first step starts soon
+        room, nothing = min(self.budget, AHEAD_BYTES) // self.row_bytes, current[2][:0].copy()
+        ahead: deque[tuple[np.ndarray, np.ndarray, Future[np.ndarray] | None]] = deque()
+        readers = ThreadPoolExecutor(AHEAD_BATCHES)
+        try:
+            upcoming = next(batches, None)
+            while True:
+                while upcoming and len(ahead) < AHEAD_BATCHES:
+                    rows, wanted = upcoming
+                    if ahead and len(current[1]) + sum(len(batch[1]) for batch in ahead) + len(wanted) > room:
+                        break
+                    ahead.append((rows, wanted, readers.submit(self._read, wanted) if len(wanted) else None))
+                    upcoming = next(batches, None)
+                yield current
+                if not ahead:
+                    return
+                rows, wanted, reading = ahead.popleft()
+                current = rows, wanted, reading.result() if reading else nothing
+        finally:
+            readers.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
+        if len(self.sources) == 1:
+            return self.sources[0].read(rows)
         images = np.empty((len(rows), *self.shape), np.uint8)
         start = 0
         for source in self.sources:

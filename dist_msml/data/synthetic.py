@@ -78,7 +78,7 @@ def _is_whole(folder: Path) -> bool:
     store = ShardStore(str(folder))
     try:
         for shard in parse_manifest(store.read_manifest(), MANIFEST).shards:
-            store.verified(shard)
+            store.check_whole(shard)
     except (UserError, FileNotFoundError):
         return False
     return True

@@ -14,10 +14,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from dist_msml.core.errors import UserError, some
-from dist_msml.core.files import write_text
+from dist_msml.core.files import atomic_path, write_text
 from dist_msml.core.workers import parallel_map, progress
 from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import SourceClass, Spool
+from dist_msml.data.fetch import MissingError, is_url
+from dist_msml.data.index import entry
 from dist_msml.data.inventory import StoredClass, StoredImage, copied_classes, take_inventory
 from dist_msml.data.manifest import (
     FORMAT_VERSION,
@@ -30,6 +32,8 @@ from dist_msml.data.manifest import (
     hash_content,
     parse_manifest,
 )
+from dist_msml.data.shards import ShardStore
+from dist_msml.data.uploading import local_folder, upload
 
 SHARD_IMAGES = 1000
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -76,11 +80,15 @@ def staging(out: Path) -> Iterator[Spool]:
                 folder.rmdir()
 
 
-def existing_manifest(out: Path, overwrite: bool) -> Manifest | None:
+def existing_manifest(out: str | Path, overwrite: bool) -> Manifest | None:
     """The manifest of the data set in `out`, if there is one."""
-    path = out / MANIFEST
+    store = ShardStore(str(out))
     try:
-        return parse_manifest(path.read_bytes(), str(path)) if path.exists() else None
+        content = store.read_manifest()
+    except (FileNotFoundError, NotADirectoryError, MissingError):
+        return None
+    try:
+        return parse_manifest(content, f"{store.location}/{MANIFEST}")
     except UserError as error:
         if overwrite:
             return None
@@ -88,7 +96,7 @@ def existing_manifest(out: Path, overwrite: bool) -> Manifest | None:
 
 
 def write_dataset(
-    out: Path,
+    out: str | Path,
     classes: list[StoredClass],
     scratch: Path,
     *,
@@ -128,7 +136,11 @@ def write_dataset(
             "splits": {split: Split(classes=described[split], shards=shards[split]) for split in present},
         }
     )
-    _publish(manifest, old, scratch, out)
+    text = manifest.model_dump_json(indent=1) + "\n"
+    if is_url(str(out)):
+        upload(manifest, text, old, scratch, str(out))
+    else:
+        _publish(manifest, text, old, scratch, Path(out))
     return manifest
 
 
@@ -145,14 +157,14 @@ def write_arrays(
     """Write {split: {class: images}}, where an image is uint8 [height, width] or [height, width, 1 or 3]."""
     if unknown := set(splits) - set(SPLITS):
         raise UserError(f"the splits are {', '.join(SPLITS)}, not {', '.join(sorted(unknown))}")
-    with staging(Path(out)) as spool:
+    with staging(local_folder(out)) as spool:
         classes = [
             SourceClass(label, split, [spool.add_pixels(f"{label}[{i}]", x) for i, x in enumerate(images)])
             for split, members in splits.items()
             for label, images in members.items()
         ]
         return write_dataset(
-            Path(out),
+            out,
             take_inventory(classes, spool, SHORTER_SIDE).classes,
             spool.folder,
             name=name,
@@ -196,15 +208,20 @@ def _write_shards(
     shards: dict[str, list[Shard]] = {split: [] for split in members}
     for job, shard in zip(jobs, written, strict=True):
         file = f"{job.split}-{tag}-{len(shards[job.split]):06d}.tar"
+        named = shard.model_copy(update={"file": file})
         job.path.replace(scratch / file)
-        shards[job.split].append(shard.model_copy(update={"file": file}))
+        (scratch / shard.index_file).replace(scratch / named.index_file)
+        shards[job.split].append(named)
     return shards
 
 
 def _write_shard(job: _ShardJob) -> Shard:
+    index = bytearray()
     with open(job.path, "w+b", buffering=2**20) as file:
         for row, (label, image) in enumerate(job.samples, job.first_row):
-            for extension, content in ((image.extension, image.blob.read()), ("cls", b"%d" % label)):
+            encoded = image.blob.read()
+            index += entry(file.tell() + tarfile.BLOCKSIZE, encoded)  # after its header
+            for extension, content in ((image.extension, encoded), ("cls", b"%d" % label)):
                 file.write(_tar_member(f"{job.split}_{row:09d}.{extension}", content))
         file.write(bytes(2 * tarfile.BLOCKSIZE))
         file.write(bytes(-file.tell() % tarfile.RECORDSIZE))
@@ -212,7 +229,16 @@ def _write_shard(job: _ShardJob) -> Shard:
         file.seek(0)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         os.fsync(file.fileno())
-    return Shard(file=job.path.name, count=len(job.samples), bytes=size, sha256=sha256)
+    shard = Shard(
+        file=job.path.name,
+        count=len(job.samples),
+        bytes=size,
+        sha256=sha256,
+        index_sha256=hashlib.sha256(index).hexdigest(),
+    )
+    with atomic_path(job.path.with_name(shard.index_file)) as path:
+        path.write_bytes(index)
+    return shard
 
 
 def _tar_member(name: str, content: bytes) -> bytes:
@@ -223,11 +249,9 @@ def _tar_member(name: str, content: bytes) -> bytes:
     return b"".join((header, content, bytes(-len(content) % tarfile.BLOCKSIZE)))
 
 
-def _publish(manifest: Manifest, old: Manifest | None, scratch: Path, out: Path) -> None:
+def _publish(manifest: Manifest, text: str, old: Manifest | None, scratch: Path, out: Path) -> None:
     """The old set stays whole until the new manifest replaces its own, in one step."""
-    files = {shard.file for shard in manifest.shards}
-    old_files = {shard.file for shard in old.shards} if old else set()
-    path, text = out / MANIFEST, manifest.model_dump_json(indent=1) + "\n"
+    files, old_files, path = manifest.files, old.files if old else set(), out / MANIFEST
     try:
         for file in files:
             (scratch / file).replace(out / file)

@@ -8,9 +8,11 @@ from dist_msml.core.errors import UserError, some
 from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import Blob, SourceClass
 from dist_msml.data.dataset import open_dataset
+from dist_msml.data.fetch import is_url
 from dist_msml.data.identity import identify, identities_of, same_classes
 from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
 from dist_msml.data.manifest import Draw, Manifest
+from dist_msml.data.uploading import check_writable, local_folder
 from dist_msml.data.writer import existing_manifest, staging, write_dataset
 from dist_msml.importers import splits
 from dist_msml.importers.dealing import split_by_seed
@@ -36,13 +38,16 @@ class Options:
     overwrite: bool = False
 
 
-def prepare(sources: list[str], out: Path, options: Options) -> str:
+def prepare(sources: list[str], out: str | Path, options: Options) -> str:
     """Prepare `sources` into `out`, and return an account of what was found and done."""
+    if is_url(str(out)):
+        check_writable(str(out))
+    folder = local_folder(out)
     old = existing_manifest(out, options.overwrite)
     notes: list[str] = []
-    paths = list({p.resolve(): p for source in sources for p in locate(source, out, notes)}.values())
-    with staging(out) as spool:
-        found, class_lists = read_source(paths, spool, out, options.reading)
+    paths = list({p.resolve(): p for source in sources for p in locate(source, folder, notes)}.values())
+    with staging(folder) as spool:
+        found, class_lists = read_source(paths, spool, folder, options.reading)
         notes += found.notes
         classes = _given_splits(list(found.classes.values()), class_lists, options, notes)
         inventory = take_inventory(
@@ -97,7 +102,7 @@ def _given_splits(
     return classes
 
 
-def _inherit(classes: list[StoredClass], old: Manifest, out: Path) -> dict[str, str]:
+def _inherit(classes: list[StoredClass], old: Manifest, out: str | Path) -> dict[str, str]:
     """Find these classes in the set that they replace, give them its hashes, and return their old splits."""
     before = [(split, c) for split, members in old.splits.items() for c in members.classes]
     records = identify([c for _, c in before], [c.fingerprints for _, c in before])
@@ -168,7 +173,7 @@ def _image_notes(inventory: Inventory, options: Options) -> list[str]:
     return notes
 
 
-def _summary(manifest: Manifest, out: Path) -> list[str]:
+def _summary(manifest: Manifest, out: str | Path) -> list[str]:
     lines = [f"Prepared {manifest.name} in {out}:"]
     for name, split in manifest.splits.items():
         counts = [c.count for c in split.classes]

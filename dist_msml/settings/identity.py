@@ -10,7 +10,7 @@ from dist_msml.settings.values import Values, flatten, to_values
 # These say where and how a run is computed, not what it computes, so they may change when it resumes.
 PLACEMENT = (
     *("name", "device", "deterministic", "compile", "engine", "deepspeed.", "run.", "wandb."),
-    *("data.path", "data.memory_gb", "method.backend"),
+    *("data.path", "data.memory_gb", "data.cache_gb", "method.backend"),
     *("train.tasks_per_part", "train.checkpoint_every", "train.log_every"),
 )
 

@@ -38,6 +38,7 @@ class DataSettings(Section):
     mean: list[float] | None = None
     std: list[Rate] | None = None
     memory_gb: Rate = 4.0
+    cache_gb: Annotated[float, Field(ge=0)] = 50.0
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

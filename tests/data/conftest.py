@@ -62,13 +62,18 @@ class Handler(SimpleHTTPRequestHandler):
         self.server.hits[name] += 1
         faults = self.server.faults.get(name)
         fault = faults.pop(0) if faults else None
-        if fault is None:
-            return super().do_GET()
         if isinstance(fault, int):
             return self.send_error(fault)
+        span = self.server.ranges and fault != "whole" and self.headers["Range"]
+        if fault in (None, "whole") and not span:
+            return super().do_GET()
         whole = Path(self.translate_path(self.path)).read_bytes()
-        body = b"<!DOCTYPE html><p>Quota exceeded" if fault == "page" else whole[: len(whole) // 2]
-        self.send_response(200)
+        if span:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            whole = whole[first : last + 1]
+        bodies = {None: whole, "page": b"<!DOCTYPE html><p>Quota exceeded"}
+        body = bodies.get(fault, whole[: len(whole) // 2])
+        self.send_response(206 if span else 200)
         self.send_header("Content-Length", str(len(whole if fault == "cut" else body)))
         self.end_headers()
         self.wfile.write(body)
@@ -78,13 +83,17 @@ class Handler(SimpleHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(tmp_path):
-    """Serves `.root` on loopback. `.faults[file]` lists what to answer first: a status, "cut" or "page"."""
+def server(tmp_path, monkeypatch):
+    """Serves `.root` on loopback. `.faults[file]` lists what to answer first: a status, "cut" or "page".
+
+    It heeds byte ranges once `.ranges` is set, except at the fault "whole".
+    """
     root = tmp_path / "served"
     root.mkdir()
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", fetch.CONNECTIONS)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=root)) as httpd:
         httpd.root, httpd.url = root, f"http://127.0.0.1:{httpd.server_port}"
-        httpd.hits, httpd.faults = Counter(), {}
+        httpd.hits, httpd.faults, httpd.ranges = Counter(), {}, False
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         yield httpd
         httpd.shutdown()

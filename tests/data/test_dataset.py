@@ -92,7 +92,7 @@ def test_a_bad_shard_is_named(damage, cached, folder, two_workers):
         shard.unlink()
     dataset.verify(["val", "test"])
     with pytest.raises(UserError, match=f"{shard.name} is {damage}"):
-        dataset.verify(["train"])
+        dataset.verify(["train"], whole=damage == "altered")
     if not cached:
         with pytest.raises(UserError, match=f"{shard.name} is {damage}"):
             all_rows(dataset, "train")
@@ -116,7 +116,7 @@ def test_the_cache_is_reused_and_mended(folder, cache):
 RANK = """
 import os, sys
 from pathlib import Path
-from dist_msml.data import decoded, synthetic
+from dist_msml.data import synthetic
 from dist_msml.data.dataset import open_dataset
 from tests.data.layouts import all_rows, put
 
@@ -132,18 +132,19 @@ def log_calls(module, name):
 
 synthetic.CLASSES = {"train": 45}
 log_calls(synthetic, "write_arrays")
-log_calls(decoded, "_decode_shard")
 rows = all_rows(open_dataset("synthetic"), "train", 28, 1)
 put(Path(sys.argv[1], "seen", str(os.getpid())), rows.tobytes())
 """
 
 
-def test_ranks_share_the_work_of_a_first_start(tmp_path, monkeypatch, pytestconfig):
+def test_ranks_share_the_work_of_a_first_start(tmp_path, cache, monkeypatch, pytestconfig):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4096")  # one core for each, and so no workers
     command = [sys.executable, "-c", RANK, tmp_path]
     ranks = [subprocess.Popen(command, cwd=pytestconfig.rootpath) for _ in range(8)]
     assert [process.wait() for process in ranks] == [0] * 8
-    assert (tmp_path / "log").read_text().split() == ["write_arrays", "_decode_shard", "_decode_shard"]
+    assert (tmp_path / "log").read_text().split() == ["write_arrays"]
+    # Each image is in the cache once, with its offset and its checksum.
+    assert sum(path.stat().st_size for path in cache.rglob("*.raw")) == 45 * 20 * (28 * 28 + 16)
     assert len({path.read_bytes() for path in (tmp_path / "seen").iterdir()}) == 1
 
 

@@ -22,11 +22,11 @@ def test_shards_come_through_faults_and_are_fetched_once(server, shard, cache):
     expected = all_rows(open_dataset(str(server.root / "set")), "train", 5)
     for _ in range(2):
         dataset = open_dataset(f"{server.url}/set/?token=1")
-        dataset.verify(dataset.splits)
+        dataset.verify(dataset.splits, whole=True)
         assert np.array_equal(all_rows(dataset, "train", 5), expected)
     assert server.hits[shard] == 3
     next(cache.rglob(shard)).write_bytes(b"damaged")
-    dataset.verify(["train"])
+    dataset.verify(["train"], whole=True)
     assert server.hits[shard] == 4
 
 
@@ -41,7 +41,7 @@ def test_decoding_fetches_what_it_needs(server, shard):
 def test_a_shard_that_stays_bad_is_named(fault, cause, server, shard, cache):
     server.faults = {shard: [fault] * 9}
     with pytest.raises(UserError, match=f"{shard}.*{cause}") as error:
-        open_dataset(f"{server.url}/set?token=secret").verify(["train"])
+        open_dataset(f"{server.url}/set?token=secret").verify(["train"], whole=True)
     assert "secret" not in str(error.value)
     assert server.hits[shard] == (1 if fault == 404 else 3)
     assert [path.name for path in cache.rglob(f"*{shard}*") if path.suffix != ".lock"] == []
