@@ -175,14 +175,13 @@ def testing(device: torch.device) -> Iterator[Row]:
 
 def data_rivals(load: Workload) -> dict[str, Work]:
     phase = load.meta_training()
-    tasks = range(phase.tasks)
-    ahead, draws = itertools.tee(map(phase.episodes.draw, itertools.repeat(tasks)))
-    stream = load.pool.stream(draw.rows for draw in ahead)
+    ahead, pieces = itertools.tee(piece for _ in itertools.count() for piece in phase.pieces(0))
+    stream, count = load.pool.stream(piece.rows for piece in ahead), len(phase.pieces(0))
     return {
         "whole step": load.stepper(phase),
-        "drawing, reading and augmenting alone": lambda: phase.runner.transform(
-            *phase.augmented(next(stream), tasks, next(draws))
-        ),
+        "drawing, reading and augmenting alone": lambda: [
+            phase.runner.transform(*phase.augmented(next(stream), next(pieces))) for _ in range(count)
+        ],
     }
 
 

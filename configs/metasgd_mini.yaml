@@ -14,8 +14,8 @@ method:
   head_start: learned
   feature_length: null
 train:
-  steps: 60000
-  tasks_per_step: 4
+  steps: 30000
+  tasks_per_step: 8
   backbone: all
   lr: 1.0e-3
   augment: {area: 0.7, flip: true}

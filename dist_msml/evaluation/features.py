@@ -14,6 +14,9 @@ from dist_msml.data.pool import Pool, to_device
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import DataSettings
 
+EVEN_RANKS = 8  # so many ranks, or a divisor, get equally many batches
+BETWEEN_MESSAGES = 256  # images that a rank embeds before it waits for the others
+
 
 def images_at_once(backbone: Backbone, world: World) -> int:
     return min(max(8, world.work_bytes // backbone.activation_bytes), 1024)
@@ -59,17 +62,20 @@ class FeatureBank:
         check_stop: Callable[[], None],
     ) -> None:
         # A batch is the same whatever the budget and the number of ranks, and so are its features.
-        world, size = self.world, images_at_once(backbone, self.world)
-        rounds, offset = range(0, len(rows), size * world.size), size * world.rank
-        batches = pool.stream((rows[start + offset : start + offset + size] for start in rounds), once=True)
+        world, eighth = self.world, -(-len(rows) // EVEN_RANKS)
+        size = -(-eighth // -(-eighth // images_at_once(backbone, world)))
+        stride = size * world.size
+        mine = range(size * world.rank, len(rows), stride)
+        batches = pool.stream((rows[at : at + size] for at in mine), once=True)
+        span = stride * max(1, BETWEEN_MESSAGES // size)
         with world.progress("embed", len(rows), "image", quiet=True) as bar:
-            for start, images in zip(rounds, batches, strict=True):
+            for start in range(0, len(rows), span):
                 check_stop()
-                target = self.features[start : start + size * world.size]
+                target = self.features[start : start + span]
                 block = torch.zeros(target.shape, device=world.device)
-                if len(images):
+                for at in range(size * world.rank, len(block), stride):
                     with world.autocast():
-                        block[offset : offset + size] = backbone(transform(images))
+                        block[at : at + size] = backbone(transform(next(batches)))
                 target.copy_(world.sum(block))
                 bar.update(len(block))
 

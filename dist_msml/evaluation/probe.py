@@ -43,10 +43,11 @@ def probe(
                 return True
         return False
 
-    claimed = runner.method.transductive or runner.method.backbone.transductive
-    return Coupling(
-        claimed or moves_with_queries(), batched and _differ(logits(one, one), logits(one, other))
-    )
+    world, claimed = runner.world, runner.method.transductive or runner.method.backbone.transductive
+    # The first rank takes one question, and the last the other.
+    queries = claimed or (world.leader and moves_with_queries())
+    tasks = batched and world.rank == world.size - 1 and _differ(logits(one, one), logits(one, other))
+    return Coupling(world.any(queries), world.any(tasks))
 
 
 def _differ(before: Tensor, after: Tensor) -> bool:

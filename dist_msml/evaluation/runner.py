@@ -13,6 +13,7 @@ from dist_msml.data.pool import Pool
 from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.methods.base import Adapted, FeatureMethod, Method
+from dist_msml.models.layers import Pass
 from dist_msml.settings import AugmentSettings, DataSettings
 
 
@@ -39,8 +40,19 @@ class TaskRunner:
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
         """pool rows [images, ...] -> inputs"""
+        return self.embed(pixels, Pass()) if self.on_features else pixels
+
+    def can_deal(self, images: int) -> bool:
+        """Whether the images of tasks of this size can be embedded apart from their heads, on all ranks."""
+        plain = type(self.method).forward is FeatureMethod.forward
+        return plain and not self.on_features and images >= self.world.size
+
+    def embed(self, pixels: Tensor, how: Pass, draws: np.ndarray | None = None) -> Tensor:
+        """pool rows [images, ...], draws [images, DRAWS] -> features"""
+        keys = None if draws is None else dropout_keys(draws, self.world.device)
         with self.world.autocast():
-            return self.method.backbone(self.transform(pixels)) if self.on_features else pixels
+            features: Tensor = self.method.backbone(self.transform(pixels, draws), replace(how, keys=keys))
+        return features
 
     def source(
         self, pool: Pool, wanted: Iterable[np.ndarray], check_stop: Callable[[], None]

@@ -19,6 +19,7 @@ from dist_msml.data.pool import Pool, to_device
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.evaluation.probe import Coupling, probe
 from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.evaluation.sharing import Deal
 from dist_msml.methods import Method
 from dist_msml.methods.protonet import cosine_to_means
 from dist_msml.settings import DataSettings, EpisodeSettings, EvalSettings
@@ -101,14 +102,16 @@ class Scorer:
         coupling = self._probe(runner, steps, at_once > 1)
         # A row for each step, then the cosine baseline, then the loss.
         table, first = torch.zeros(len(steps) + 2, self.count, device=world.device), None
+        # A method that mixes the tasks of a batch would learn from the other episodes.
+        dealt = self.count < world.size and runner.can_deal(self.episodes.images)
+        batches = self._dealt(runner) if dealt else self._batches(1 if coupling.tasks else at_once)
         with world.progress(self.which.split, self.count, "episode", quiet=True) as bar:
-            # A method that mixes the tasks of a batch would learn from the other episodes.
-            for chunk, inputs, labels in self._batches(1 if coupling.tasks else at_once):
+            for chunk, inputs, labels in batches:
                 columns, known, answers = slice(chunk.start, chunk.stop), labels[:, :s].clone(), labels[:, s:]
                 if runner.on_features:
                     baseline = cosine_to_means(inputs[:, :s], known, inputs[:, s:], ways)
                     table[-2, columns] = (baseline.argmax(-1) == answers).sum(-1)
-                logits = runner(inputs, known, ways, steps)
+                logits = (runner.classify if dealt else runner)(inputs, known, ways, steps)
                 table[:-2, columns] = (logits.argmax(-1) == answers).sum(-1)
                 table[-1, columns] = F.cross_entropy(logits[-1].mT, answers, reduction="none").mean(1)
                 first = logits[-1, 0] if chunk.start == 0 else first
@@ -132,7 +135,7 @@ class Scorer:
         draw = self.episodes.draw([0, 1])
         (pair,) = self._inputs([draw.rows])
         labels = to_device(draw.labels[0, : self.episodes.support].copy(), self.world.device)
-        return Coupling(*map(self.world.any, probe(runner, pair, labels, self.shape.ways, steps, batched)))
+        return probe(runner, pair, labels, self.shape.ways, steps, batched)
 
     def _inputs(self, rows: Iterable[np.ndarray]) -> Iterator[Tensor]:
         assert self.source is not None
@@ -147,3 +150,12 @@ class Scorer:
             self.check_stop()
             if chunk:
                 yield chunk, inputs, to_device(draw.labels, self.world.device)
+
+    def _dealt(self, runner: TaskRunner) -> Iterator[tuple[range, Tensor, Tensor]]:
+        """The same with features, where there are fewer episodes than ranks: all ranks embed the images."""
+        deal = Deal(self.count, self.episodes.support, self.episodes.images, self.world)
+        draw = self.episodes.draw(range(self.count))
+        (pixels,) = self._inputs([deal.own(draw.rows)])
+        features = deal.gather(runner.embed(pixels, deal.how(runner.method.backbone)))
+        if chunk := range(self.count)[deal.heads]:
+            yield chunk, features[deal.heads], to_device(draw.labels[deal.heads], self.world.device)

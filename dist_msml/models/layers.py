@@ -3,7 +3,7 @@
 Their weights may be replaced by ones with a leading task dimension, as the whole-network inner loop does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +17,7 @@ from dist_msml.models.convolution import conv2d
 from dist_msml.models.ghost_norm import ghost_batch_norm
 from dist_msml.models.moments import affine, moments
 from dist_msml.models.patches import cut_patches, filter_and_pool, filtered_moments
-from dist_msml.models.shared_norm import shared_batch_norm
+from dist_msml.models.shared_norm import Span, shared_batch_norm
 
 FEW_IMAGES = 16  # up to here, one call of PyTorch's norm costs less than the calls that avoid it
 MASKS = 1 << 20  # distinct dropout masks for a layer
@@ -32,6 +32,7 @@ class Pass:
     reference   for `task`, how many of a task's first images give its statistics; None for all
     keys        [images], picking each image's dropout masks; None turns dropout off
     sum_ranks   for `batch`, sums a tensor in place over the ranks that share the batch
+    spans       for `batch` with `sum_ranks`, cuts the images into `tasks` groups with statistics of their own
     recompute   whether activation checkpointing may run layers again: not with each task's own weights
     groups      for `batch`, the sizes of groups of images that each have their own statistics instead
     """
@@ -44,6 +45,7 @@ class Pass:
     sum_ranks: Callable[[Tensor], object] | None = None
     recompute: bool = True
     groups: tuple[int, ...] = ()
+    spans: Sequence[Span] = ()
 
 
 class Scope:
@@ -84,7 +86,9 @@ class TaskNorm(nn.Module):
             return affine(x, *self.scale_and_shift(self.running_mean, self.running_var))
         state = (self.running_mean, self.running_var, self.weight, self.bias)
         if now.sum_ranks:
-            return shared_batch_norm(x, *state, now.momentum, self.eps, now.sum_ranks)
+            return shared_batch_norm(
+                x, *state, now.momentum, self.eps, now.sum_ranks, spans=now.spans, groups=now.tasks
+            )
         return F.batch_norm(x, *state, now.statistics == "batch", now.momentum, self.eps)
 
     def scale_and_shift(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:

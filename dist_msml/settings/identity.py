@@ -11,7 +11,7 @@ from dist_msml.settings.values import Values, flatten, to_values
 PLACEMENT = (
     *("name", "device", "deterministic", "compile", "engine", "deepspeed.", "run.", "wandb."),
     *("data.path", "data.memory_gb", "data.cache_gb", "method.backend"),
-    *("train.tasks_per_part", "train.checkpoint_every", "train.log_every"),
+    *("train.tasks_per_part", "train.micro_batch", "train.checkpoint_every", "train.log_every"),
 )
 
 

@@ -152,6 +152,7 @@ class TrainSettings(ScheduleSettings):
     steps: NonNegativeInt = 1000
     tasks_per_step: Count = 8
     tasks_per_part: Count | None = None
+    micro_batch: Count | None = None
     fixed_tasks: Count | None = None
     ways: Annotated[int, Field(ge=2)] | None = None
     queries: Count | None = None

@@ -21,7 +21,9 @@ from dist_msml.settings import DeepSpeedSettings, Settings
 from dist_msml.settings.identity import fingerprint
 from dist_msml.settings.values import replace
 from dist_msml.training.compiling import compile_backbone
+from dist_msml.training.division import divide
 from dist_msml.training.engines import check_engine
+from dist_msml.training.objectives.episodes import training_runner
 from dist_msml.training.objectives.pretraining import check_objectives, pretraining_features
 
 
@@ -79,10 +81,9 @@ class Plan:
             lines.append(
                 "pretrain.muon_lr is used only with the built-in networks: SGD trains all of this backbone."
             )
-        if (idle := world.size - settings.train.tasks_per_step) > 0:
-            lines.append(
-                f"{idle} of {world.size} ranks will be idle in meta-training: raise train.tasks_per_step."
-            )
+        if settings.train.steps:
+            runner = training_runner(self.method, settings.train, settings.data, world)
+            lines += divide(runner, settings.train, shape).describe(world.size, settings.train.tasks_per_step)
         return "\n".join(lines)
 
 

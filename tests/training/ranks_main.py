@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.support import tiny_run
+from tests.support import ROOT, tiny_run
 
 NO_PRETRAINING = ("pretrain.epochs=0",)
 WHOLE_NETWORK = (
@@ -37,7 +37,36 @@ CASES = {
         "train.turn_classes=true",
     ),
     "msml_paper": (*NO_PRETRAINING, "method.head_start=learned", "model.norm=batch", "train.backbone=subset"),
-    "idle_ranks": (*NO_PRETRAINING, "train.tasks_per_step=1", "model.norm=support"),
+    # The ranks share the images of one task, or of tasks that they cannot share evenly.
+    "one_task": (*NO_PRETRAINING, "train.tasks_per_step=1", "model.norm=support", "episode.shots=2"),
+    "one_task_as_published": (
+        *NO_PRETRAINING,
+        "train.tasks_per_step=1",
+        "model.norm=batch",
+        "method.second_order=false",
+    ),
+    "five_tasks_of_a_users_backbone": (
+        *NO_PRETRAINING,
+        f"model.backbone={ROOT}/examples/strided.py:strided",
+        "model.norm=support",
+        "train.tasks_per_step=5",
+        "train.tasks_per_part=1",
+        "eval.episodes=2",
+        "eval.val_episodes=1",
+    ),
+    "recomputed": (
+        *NO_PRETRAINING,
+        "train.tasks_per_step=1",
+        "train.micro_batch=4",
+        "train.turn_classes=true",
+    ),
+    "frozen_backbone": (
+        *NO_PRETRAINING,
+        "train.tasks_per_step=1",
+        "train.backbone=none",
+        "model.mirror=true",
+    ),
+    "idle_ranks": (*WHOLE_NETWORK, *ONE_STEP, "train.tasks_per_step=1", "model.norm=support"),
     "uneven_parts": (*NO_PRETRAINING, "train.tasks_per_step=7", "train.tasks_per_part=2"),
     "fixed_features": (*NO_PRETRAINING, "train.backbone=none", "model.dropout=0", "train.augment.rotate=0"),
     "anil": (

@@ -40,7 +40,7 @@ def test_more_ranks_give_the_same_run(alone, together, case):
 
 def test_eight_ranks_train_and_two_evaluate(tmp_path):
     trained = run_command(torchrun(8, "-m", "dist_msml.train", *TINY, f"run.dir={tmp_path}"))
-    assert "4 of 8 ranks will be idle" in trained.stderr
+    assert "deals each step's images over the 8 ranks" in trained.stderr and "idle" not in trained.stderr
     assert trained.stderr.count("kernel backend: torch") == 1
     again = json.loads(run_command(torchrun(2, "-m", "dist_msml.evaluate", tmp_path)).stdout)
     assert again["accuracy"] == json.loads((tmp_path / "results.json").read_text())["accuracy"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import tee
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +17,29 @@ from dist_msml.data.episodes import Draw, Episodes
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.runner import TaskRunner
+from dist_msml.evaluation.sharing import Deal
 from dist_msml.methods import Method
 from dist_msml.models.trainable import choose_trainable
 from dist_msml.settings import DataSettings, EpisodeSettings, TrainSettings
+from dist_msml.training.dealt_tasks import DealtTasks
+from dist_msml.training.division import divide
 from dist_msml.training.engines.base import Part, Update
 from dist_msml.training.phase import Phase, scheduled
+
+
+class Piece(NamedTuple):
+    """Some tasks of a step, and the pool rows that this rank needs for them."""
+
+    tasks: range
+    draw: Draw
+    #: How their images are shared. Without it, they are this rank's alone.
+    deal: Deal | None
+    rows: np.ndarray
+
+
+def training_runner(method: Method, settings: TrainSettings, data: DataSettings, world: World) -> TaskRunner:
+    noisy = settings.augment != PLAIN or settings.turn_classes or method.backbone.has_dropout
+    return TaskRunner(method, data, world, settings.augment, noisy or settings.backbone != "none")
 
 
 class MetaTraining(Phase):
@@ -45,12 +64,13 @@ class MetaTraining(Phase):
         self.episodes = Episodes(pool.counts, shape, seed, Stream.TRAIN)
         self.stage_weights = torch.tensor(list(method.stages.values()), device=world.device)
         choose_trainable(method.backbone, settings.backbone)
-        noisy = settings.augment != PLAIN or settings.turn_classes or method.backbone.has_dropout
-        self.runner = TaskRunner(method, data, world, settings.augment, noisy or settings.backbone != "none")
-        most, s = -(-self.tasks // world.size), self.episodes.support
-        fitting = self.runner.tasks_at_once(s, self.episodes.images - s, shape.ways, len(method.stages))
-        parts = -(-most // (settings.tasks_per_part or fitting))
-        self.part_size = -(-most // parts)
+        self.runner = training_runner(method, settings, data, world)
+        self.division = divide(self.runner, settings, shape)
+        if micro_batch := self.division.micro_batch:  # the diagnostics take their task in one batch
+            shape = EpisodeSettings(
+                ways=shape.ways, shots=min(shape.shots, max(1, micro_batch // shape.ways)), queries=1
+            )
+        self.sample = Episodes(pool.counts, shape, seed, Stream.TRAIN)
         self.update = Update(method, *method.build_optimizers(settings), 2 + len(method.stages))
 
     def rate_factor(self, step: int) -> float:
@@ -60,10 +80,11 @@ class MetaTraining(Phase):
         loss, accuracy, *stages = metrics
         row = {"loss": loss, "accuracy": 100 * accuracy}
         row |= {f"loss_after_{step}": value for step, value in zip(self.method.stages, stages, strict=True)}
-        draw = self.episodes.draw([0])
+        draw = self.sample.draw([0])
         (images,) = self.pool.stream([draw.rows], once=True)
         with torch.no_grad():
-            sample = Tasks(self.runner.transform(images), self._labels(draw.labels)[0], self.ways)
+            labels = to_device(draw.labels[:, : self.sample.support].copy(), self.world.device)
+            sample = Tasks(self.runner.transform(images), labels, self.ways)
             return row | self.method.diagnostics(sample)
 
     def batches(self, start: int) -> Iterator[Iterable[Part]]:
@@ -71,26 +92,42 @@ class MetaTraining(Phase):
             return
         every = self._episodes(range(self.steps * self.tasks))
         source = self.runner.source(self.pool, self.episodes.rows_of(every), self.check_stop)
-        mine = [
-            self.world.share(range(step * self.tasks, (step + 1) * self.tasks))
-            for step in range(start, self.steps)
-        ]
-        ahead, draws = tee(self.episodes.draw(self._episodes(tasks)) for tasks in mine)
-        for tasks, inputs, draw in zip(mine, source.stream(draw.rows for draw in ahead), draws, strict=True):
-            parts = (slice(at, at + self.part_size) for at in range(0, len(tasks), self.part_size))
-            yield [
-                partial(self._metrics, inputs[part], tasks[part], Draw(*(x[part] for x in draw)))
-                for part in parts
-            ]
+        ahead, steps = tee(map(self.pieces, range(start, self.steps)))
+        rows = (np.concatenate([np.empty(0, int), *(piece.rows for piece in pieces)]) for pieces in ahead)
+        for inputs, pieces in zip(source.stream(rows), steps, strict=True):
+            shares = zip(inputs.split([len(piece.rows) for piece in pieces]), pieces, strict=True)
+            yield [part for own, piece in shares for part in self._parts(own, piece)]
 
-    def augmented(self, inputs: Tensor, tasks: range, draw: Draw) -> tuple[Tensor, np.ndarray | None]:
-        """The tasks' inputs with their classes rotated, and each image's draws for the runner."""
+    def pieces(self, step: int) -> list[Piece]:
+        """What this rank works on in a step, one piece after another."""
+        tasks, size = range(step * self.tasks, (step + 1) * self.tasks), self.division.tasks
+        tasks = tasks if self.division.by_images else self.world.share(tasks)
+        pieces = []
+        for some in (tasks[at : at + size] for at in range(0, len(tasks), size)):
+            draw, deal = self.episodes.draw(self._episodes(some)), None
+            if self.division.by_images:
+                deal = Deal(len(some), self.episodes.support, self.episodes.images, self.world)
+            pieces.append(Piece(some, draw, deal, deal.own(draw.rows) if deal else draw.rows.ravel()))
+        return pieces
+
+    def _parts(self, inputs: Tensor, piece: Piece) -> list[Part]:
+        if piece.deal is None:
+            return [partial(self._whole_tasks, inputs, piece)]
+        heads = partial(self._heads, piece.draw.labels[piece.deal.heads])
+        return DealtTasks(
+            self.runner, piece.deal, self.division, *self.augmented(inputs, piece), heads, self.update.metrics
+        ).parts()
+
+    def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, np.ndarray | None]:
+        """This rank's inputs [images, ...] with their classes rotated, and their draws [images, DRAWS]."""
         if self.runner.on_features:
             return inputs, None
+        tasks, draw, deal, _ = piece
+        own = deal.own if deal else np.concatenate
         if self.settings.turn_classes:
-            inputs = turn(inputs, self.episodes.turns(tasks, draw.labels))
+            inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
         noise = uniforms(self.seed, Stream.TRAIN_NOISE, tasks, self.episodes.images, DRAWS)
-        return inputs, np.take_along_axis(noise, draw.places[..., None], 1)
+        return inputs, own(np.take_along_axis(noise, draw.places[..., None], 1))
 
     def _episodes(self, tasks: range) -> Sequence[int]:
         fixed = self.settings.fixed_tasks
@@ -102,14 +139,21 @@ class MetaTraining(Phase):
             to_device(part.copy(), self.world.device) for part in np.split(labels, [self.episodes.support], 1)
         ]
 
-    def _metrics(self, inputs: Tensor, tasks: range, draw: Draw) -> Tensor:
-        """These tasks' share of the step's loss, accuracy and stage losses."""
-        (inputs, noise), (labels, answers) = self.augmented(inputs, tasks, draw), self._labels(draw.labels)
-        logits = self.runner(inputs, labels, self.ways, list(self.method.stages), noise)
-        losses = (
-            F.cross_entropy(logits.movedim(-1, 1), answers.expand(logits.shape[:-1]), reduction="none")
-            .mean(2)
-            .sum(1)
+    def _whole_tasks(self, inputs: Tensor, piece: Piece) -> Tensor:
+        (inputs, noise), (labels, answers) = self.augmented(inputs, piece), self._labels(piece.draw.labels)
+        shape = piece.draw.rows.shape
+        noise = None if noise is None else noise.reshape(*shape, DRAWS)
+        logits = self.runner(inputs.unflatten(0, shape), labels, self.ways, list(self.method.stages), noise)
+        return self._metrics(logits, answers)
+
+    def _heads(self, labels: np.ndarray, features: Tensor) -> Tensor:
+        known, answers = self._labels(labels)
+        return self._metrics(
+            self.runner.classify(features, known, self.ways, list(self.method.stages)), answers
         )
-        correct = (logits[-1].argmax(-1) == answers).float().mean(1).sum()
+
+    def _metrics(self, logits: Tensor, answers: Tensor) -> Tensor:
+        """logits [stages, tasks, q, n] -> these tasks' share of the step's loss, accuracy and stage losses"""
+        losses = F.cross_entropy(logits.movedim(-1, 1), answers.expand(logits.shape[:-1]), reduction="none")
+        losses, correct = losses.mean(2).sum(1), (logits[-1].argmax(-1) == answers).float().mean(1).sum()
         return torch.cat([torch.stack([(losses * self.stage_weights).sum(), correct]), losses]) / self.tasks
