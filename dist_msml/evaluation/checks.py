@@ -44,9 +44,13 @@ def check_episodes(dataset: Dataset, needs: Sequence[Need]) -> None:
                 f"a task needs {images} images of a class ({asked} shots + {shape.queries} queries), "
                 f"but in {where} {some(small)}"
             )
+        # Where no class has an image to spare, "uneven" queries would all be even.
+        tight = bool(shape.query_dirichlet) and classes[-1].count <= images
+        if tight and not small:
+            faults.append(f"no class in {where} has more than {images} images, so queries cannot be uneven")
         limits = (
             (need.ways_key, shape.ways, len(classes)),
-            (need.queries_key, shape.queries, classes[0].count - shots),
+            (need.queries_key, shape.queries, max(1, classes[0].count - shots - tight)),
         )
         cures |= {key: min(most, cures.get(key, most)) for key, wanted, most in limits if most < wanted}
     if faults:

@@ -58,7 +58,7 @@ def summarise(scores: Scores, scorer: Scorer, provenance: Provenance, code: str 
         "episodes": len(scores.final),
         **scorer.shape.model_dump(),
         "split": scorer.which.split,
-        "episode_seed": scorer.which.seed,
+        **scorer.episodes.facts(scorer.count),
         "transductive": scores.transductive,
         "outside_data": provenance.outside_data,
         "data": dataset.name,
@@ -100,6 +100,8 @@ def score_again(run: TrainedRun, world: World) -> dict[str, Any]:
 
 def headline(results: dict[str, Any]) -> str:
     notes = ["transductive" if results["transductive"] else "inductive"]
+    if results.get("query_dirichlet"):
+        notes.append("uneven queries")
     if results["synthetic"]:
         notes.append("synthetic data")
     if results["outside_data"]:

@@ -33,7 +33,7 @@ class Run:
 
     @property
     def episode_key(self) -> tuple[Any, ...]:
-        return tuple(self.results[key] for key in EPISODE_KEYS)
+        return (*(self.results[key] for key in EPISODE_KEYS), self.results.get("query_dirichlet"))
 
     def curve(self, phase: str, key: str) -> list[tuple[float, float]]:
         """(step, value) of the lines of metrics that have this key."""

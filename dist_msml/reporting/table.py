@@ -54,6 +54,7 @@ def caveats(run: Run) -> str:
     notes = {
         "unfinished": not run.results,
         "transductive": run.results.get("transductive"),
+        "uneven queries": run.settings.episode.query_dirichlet,
         "outside data": run.results.get("outside_data"),
         "synthetic data": run.results.get("synthetic"),
     }

@@ -92,6 +92,7 @@ class EpisodeSettings(Section):
     ways: Annotated[int, Field(ge=2)] = 5
     shots: Count = 1
     queries: Count = 15
+    query_dirichlet: Rate | None = None
 
 
 class MethodSettings(Section):
@@ -226,4 +227,5 @@ class Settings(Section):
             ways=self.train.ways or self.episode.ways,
             shots=self.episode.shots,
             queries=self.train.queries or self.episode.queries,
+            query_dirichlet=self.episode.query_dirichlet,
         )
