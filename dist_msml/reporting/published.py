@@ -65,6 +65,7 @@ PRETRAINING_CHANGES = {
     "linear-classifier": ("pretrain.classifier=linear",),
     "step-schedule": ("pretrain.schedule=step", "pretrain.decay_every=2"),
     "more-augmentation": ("pretrain.augment.area=0.2", "pretrain.augment.colour=0.4"),
+    "whole-batch": ("pretrain.ghost_batch=None",),
 }
 OMNIGLOT_TASKS = ("5way_1shot", "5way_5shot", "20way_1shot", "20way_5shot")
 # With the published accuracy on each of those.
