@@ -47,6 +47,13 @@ class Workload:
         budget = settings.data.training_budget
         self.pool = Pool(stand_in_data(), ["train"], self.settings.data, budget, self.world.device)
 
+    def enlarge_pool(self) -> None:
+        """Hold at least a whole pretraining batch."""
+        data, batch = self.settings.data, self.settings.pretrain.batch
+        if batch > len(self.pool):
+            images = stand_in_data(20, -(-batch // 20))
+            self.pool = Pool(images, ["test"], data, data.training_budget, self.world.device)
+
     def meta_training(self) -> MetaTraining:
         own = self.settings
         return MetaTraining(

@@ -4,6 +4,11 @@ data: {size: 96, resize: 110}
 model: {backbone: wrn-22-10, dropout: 0.1}
 pretrain:
   epochs: 100
+  batch: 1024
+  ghost_batch: 128
+  lr: 0.28  # this and muon_lr grow with the square root of the batch
+  muon_lr: 0.085
+  warmup: 5
   scale: 0.75  # 72 pixels
 train:
   steps: 500

@@ -67,6 +67,18 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def start_sum(self, tensor: Tensor) -> Callable[[], object]:
+        """Begin `sum`, and return what waits for it."""
+        return dist.all_reduce(tensor, async_op=True).wait if self.size > 1 else lambda: None
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Each rank's [n] -> everyone's [ranks, n]"""
+        if self.size == 1:
+            return own[None]
+        whole = own.new_empty(self.size, len(own))
+        dist.all_gather(list(whole), own)
+        return whole
+
     def any(self, flag: bool) -> bool:
         if self.size == 1:
             return flag

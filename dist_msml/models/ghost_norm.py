@@ -13,19 +13,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def ghost_batch_norm(layer: Any, x: Tensor, groups: Sequence[int], counted: bool) -> Tensor:
-    """`groups` are the sizes of consecutive groups, in images. x may have several rows for each image."""
+def ghost_batch_norm(
+    layer: Any,
+    x: Tensor,
+    groups: Sequence[int],
+    counted: bool,
+    then: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Tensor:
+    """`groups` are the sizes of consecutive groups, in images. x may have several rows for each image.
+
+    `then` takes each normalised group before they are joined, which saves copying what a pooling drops.
+    """
     cuts = [cut * len(x) // sum(groups) for cut in accumulate(groups, initial=0)]
     pieces = x.split([end - start for start, end in pairwise(cuts)]) if len(groups) > 1 else [x]
     # At momentum 1, PyTorch's kernel leaves a group's mean and variance in its rows. The third row counts it.
-    rows = [[torch.ones_like(layer.running_mean) for _ in range(3)] for _ in pieces]
+    rows = layer.tally.new_ones(len(groups), *layer.tally.shape)
     results = [
-        F.batch_norm(piece, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
-        for piece, (mean, variance, _) in zip(pieces, rows, strict=True)
+        then(F.batch_norm(piece, rows[at, 0], rows[at, 1], layer.weight, layer.bias, True, 1.0, layer.eps))
+        for at, piece in enumerate(pieces)
     ]
     if counted:
-        layer.tally += torch.stack([row for three in rows for row in three]).unflatten(0, (-1, 3)).sum(0)
-    return torch.cat(results) if len(results) > 1 else results[0]
+        layer.tally.add_(rows.sum(0) if len(groups) > 1 else rows[0])
+    return torch.cat(results) if len(groups) > 1 else results[0]
 
 
 class RunningStatistics:

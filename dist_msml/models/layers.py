@@ -166,6 +166,9 @@ class ConvNorm(nn.Module):
         norm, now = self.norm, self.norm.scope.current
         if now.statistics == "task" and self.weight.shape[-3:].numel() < self.weight.shape[-4]:
             return self._pooled_from_patches(x, now)
+        if now.groups:
+            x = self._convolve(x, self.weight, None)
+            return ghost_batch_norm(norm, x, now.groups, now.momentum > 0, lambda x: F.max_pool2d(x, 2))
         few = now.tasks == 1 and now.reference is None and len(x) <= FEW_IMAGES
         if now.statistics != "task" or few:
             return F.max_pool2d(self(x), 2)

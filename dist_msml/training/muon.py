@@ -8,6 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from dist_msml.core.world import World
+from dist_msml.training.engines.base import Layout
+
 MOMENTUM = 0.8
 ITERATIONS = 3
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315  # Muon's polynomial, which lifts small singular values fast
@@ -17,21 +20,50 @@ class Muon(torch.optim.Optimizer):
     """Steps each filter along its Nesterov momentum, with that matrix's singular values evened out.
 
     The norm cancels a filter's scale, so the scale is held fixed, and takes the place of weight decay.
+    Each rank steps its share of the filters. All keep every momentum, so any rank can write a checkpoint.
     """
 
-    def __init__(self, filters: Sequence[nn.Parameter], lr: float) -> None:
+    def __init__(self, filters: Sequence[nn.Parameter], lr: float, world: World | None = None) -> None:
         super().__init__(filters, {"lr": lr})
+        self.world = world or World(filters[0].device)
+        self.shares = [Layout(share) for share in deal(filters, self.world.size)]
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if not (state := self.state[weight]):
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                momentum = state["momentum_buffer"].mul_(MOMENTUM).add_(weight.grad)
-                direction = weight.grad.add(momentum, alpha=MOMENTUM).movedim(1, -1)
-                move = even_out(direction.flatten(1)).reshape(direction.shape).movedim(-1, 1)
-                weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(move, alpha=group["lr"])
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if not (state := self.state[weight]):
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            torch.add(weight.grad, state["momentum_buffer"], alpha=MOMENTUM, out=state["momentum_buffer"])
+        for weight in self.shares[self.world.rank].parameters:
+            assert weight.grad is not None
+            direction = weight.grad.add(self.state[weight]["momentum_buffer"], alpha=MOMENTUM).movedim(1, -1)
+            move = even_out(direction.flatten(1)).reshape(direction.shape).movedim(-1, 1)
+            weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(move, alpha=group["lr"])
+        if self.world.size > 1:
+            self._exchange(group["params"][0].new_zeros(max(share.size for share in self.shares)))
+
+    def _exchange(self, message: Tensor) -> None:
+        own = self.shares[self.world.rank]
+        for view, weight in zip(own.views(message), own.parameters, strict=True):
+            view.copy_(weight)
+        for share, row in zip(self.shares, self.world.gather(message), strict=True):
+            if share is not own:
+                for weight, view in zip(share.parameters, share.views(row), strict=True):
+                    weight.copy_(view)
+
+
+def deal(filters: Sequence[nn.Parameter], ranks: int) -> list[list[nn.Parameter]]:
+    """Each rank's filters: the dearest first, each to the rank with the least work so far."""
+
+    def work(weight: Tensor) -> int:
+        short, long = sorted((len(weight), weight.shape[1:].numel()))
+        return short**2 * (2 * long + short)
+
+    shares: list[list[nn.Parameter]] = [[] for _ in range(ranks)]
+    for weight in sorted(filters, key=work, reverse=True):
+        min(shares, key=lambda share: sum(map(work, share))).append(weight)
+    return shares
 
 
 def even_out(matrix: Tensor) -> Tensor:

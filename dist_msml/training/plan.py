@@ -81,6 +81,12 @@ class Plan:
             lines.append(
                 "pretrain.muon_lr is used only with the built-in networks: SGD trains all of this backbone."
             )
+        images = sum(e.count for split in settings.data.training_splits for e in self.dataset.classes(split))
+        if self.pretrains and (groups := settings.pretrain.groups(images)) and groups < world.size:
+            lines.append(
+                f"{world.size - groups} of {world.size} ranks will be idle in pretraining, whose batch has "
+                f"{groups} group(s): lower pretrain.ghost_batch, or raise pretrain.batch."
+            )
         if settings.train.steps:
             runner = training_runner(self.method, settings.train, settings.data, world)
             lines += divide(runner, settings.train, shape).describe(world.size, settings.train.tasks_per_step)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from dist_msml.training.engines import buckets
 from tests.support import ROOT, tiny_run
 
 NO_PRETRAINING = ("pretrain.epochs=0",)
@@ -90,6 +91,7 @@ def train_all(folder):
 
 
 if __name__ == "__main__":
+    buckets.LEAST_SPLIT = 0  # so that even these small gradients travel in pieces
     dist.init_process_group("gloo")
     train_all(sys.argv[1])
     dist.destroy_process_group()

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.workloads import Workload
 from dist_msml.core.world import World
-from dist_msml.methods import build_method, resolve
-from dist_msml.settings.recipes import load_settings, recipe_names
+from dist_msml.methods import build_method
+from dist_msml.settings.recipes import recipe_names
 from dist_msml.training.division import divide
 from dist_msml.training.objectives.episodes import training_runner
 from tests.support import assert_same_weights, metrics, peak_bytes, tiny_run, tiny_settings
@@ -33,11 +33,14 @@ def test_a_method_that_adapts_the_backbone_says_which_ranks_idle():
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_no_recipe_leaves_a_rank_idle_on_eight(recipe):
-    settings = load_settings(recipe)
-    if settings.train.steps and settings.train.tasks_per_step < 8:
-        small = resolve(load_settings(recipe, ["model.backbone=wrn-10-1", "model.options=None"]))
-        assert division(small, 8).by_images
-    assert not settings.pretrain.epochs or settings.pretrain.batch >= 8
+    small = ("model.backbone=wrn-10-1", "model.options=None", "model.weights=None", "data.size=16")
+    last = World(torch.device("cpu"), rank=7, size=8)  # it has a smallest share
+    load = Workload(recipe, *small, "data.resize=16", world=last)
+    if load.settings.train.steps:
+        assert sum(len(piece.rows) for piece in load.meta_training().pieces(0))
+    if load.settings.pretrain.epochs:
+        load.enlarge_pool()
+        assert sum(len(group) for groups in load.pretraining()._passes() for group in groups)
 
 
 @pytest.mark.parametrize("trained", ["all", "subset"])

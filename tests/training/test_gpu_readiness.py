@@ -3,11 +3,13 @@
 The `meta` device holds no values, so reading one back raises, and it refuses to mix with the host's tensors.
 """
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.communication import messages
+from benchmarks.communication import modelled_step
 from benchmarks.training import check_backbone, check_msml
 from benchmarks.workloads import Workload
 from dist_msml.core.errors import UserError
@@ -66,7 +68,16 @@ def test_a_pretraining_step_never_waits(recipe):
 def test_a_meta_training_step_sends_one_message():
     loop = ("method.steps=2", "method.stages=None", "method.stage_weights=None")
     backbone, head, bias, figures = 282_128, 640 * 5, Layout.ALIGNMENT, 3
-    assert messages("meta_training", *loop) == [4 * (backbone + head + bias + figures)]
+    (message,) = modelled_step("msml_paper_1shot", "meta_training", "train.tasks_per_step=8", *loop).messages
+    assert message.size == 4 * (backbone + head + bias + figures)
+
+
+def test_pretraining_makes_eight_collectives_and_sends_most_gradients_before_the_backward_pass_ends():
+    step = modelled_step("msml_mini", "pretraining", "pretrain.batch=16", "pretrain.ghost_batch=2")
+    *early, last, _statistics, _filters = step.messages
+    assert step.collectives == 8
+    assert sum(message.size for message in early) > 20 * last.size
+    assert all(one.start < following.start for one, following in pairwise([*early, last]))
 
 
 def test_our_steps_equal_the_published_algorithm_and_plain_pytorch(monkeypatch):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dist_msml.core.world import World
+from dist_msml.training.engines.buckets import Buckets
 
 #: Runs a forward pass on part of a step's batch, and returns its metrics. The first is the loss. All are
 #: weighted already, so that their sums over parts and ranks are the step's.
@@ -24,6 +25,7 @@ class Update:
     whole      works on whole matrices, so every rank runs it, and its parameters must stay as they are
     metrics    how many a Part returns
     settle     every rank calls it once a step, after its parts; it may talk to the other ranks
+    overlap    whether no backward pass talks to the other ranks, so that gradients may travel during one
     """
 
     model: nn.Module
@@ -31,6 +33,7 @@ class Update:
     whole: Optimizer | None
     metrics: int
     settle: Callable[[], None] = lambda: None
+    overlap: bool = False
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[nn.Parameter]:
@@ -59,11 +62,14 @@ class Engine(ABC):
     def accumulate(self, parts: Iterable[Part], message: "GradientMessage") -> None:
         """Add up this rank's gradients and metrics. It may have fewer parts than another rank, or none."""
         for part in parts:
-            with self.world.autocast():
-                metrics = part()
-            metrics[0].backward()
-            message.metrics.add_(metrics.detach())
+            self._loss(part, message).backward()
         self.update.settle()
+
+    def _loss(self, part: Part, message: "GradientMessage") -> Tensor:
+        with self.world.autocast():
+            metrics = part()
+        message.metrics.add_(metrics.detach())
+        return metrics[0]
 
     @abstractmethod
     def step(self, parts: Iterable[Part]) -> Tensor:
@@ -121,7 +127,7 @@ class Layout:
         self.size = sum(self.sizes)
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        pieces = zip(self.parameters, flat[: self.size].split(self.sizes), strict=True)
+        pieces = zip(self.parameters, flat.split([*self.sizes, len(flat) - self.size]), strict=False)
         return [piece.as_strided(parameter.shape, parameter.stride()) for parameter, piece in pieces]
 
     @torch.no_grad()
@@ -150,17 +156,25 @@ class GradientMessage:
 
 
 class DataParallel(Engine):
-    """Plain PyTorch with one all-reduce a step. It sets no hooks, so inner gradients cannot disturb it."""
+    """Plain PyTorch. It sums the gradient in one all-reduce, or in a few during the last backward pass."""
 
     def __init__(self, update: Update, world: World) -> None:
         super().__init__(update, world)
-        parameters = parameters_of(update.optimizer) + parameters_of(update.whole)
+        trained = {*parameters_of(update.optimizer), *parameters_of(update.whole)}
+        parameters = [parameter for parameter in update.model.parameters() if parameter in trained][::-1]
         self.message = GradientMessage(parameters, update.metrics, world.device)
+        early = parameters if update.overlap and world.size > 1 else []
+        self.buckets = Buckets(self.message.buffer, early, Layout(early).sizes, world)
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
-        self.accumulate(parts, self.message)
-        self.world.sum(self.message.buffer)
+        parts = list(parts)
+        for part in parts[:-1]:
+            self._loss(part, self.message).backward()
+        if parts:
+            self.buckets.backward(self._loss(parts[-1], self.message))
+        self.buckets.finish()
+        self.update.settle()
         for optimizer in (self.update.optimizer, self.update.whole):
             if optimizer:
                 optimizer.step()

@@ -72,7 +72,7 @@ class Pretraining(Phase):
         fold_biases(backbone)
         model = nn.ModuleDict({"backbone": backbone, **self.objectives})
         filters = normalised_filters(backbone)
-        muon = Muon(filters, settings.muon_lr) if settings.muon_lr and filters else None
+        muon = Muon(filters, settings.muon_lr, world) if settings.muon_lr and filters else None
         taken = set(parameters_of(muon))
         optimizer = torch.optim.SGD(
             [
@@ -86,7 +86,7 @@ class Pretraining(Phase):
             nesterov=True,
             foreach=True,
         )
-        self.update = Update(model, optimizer, muon, len(self.names))
+        self.update = Update(model, optimizer, muon, len(self.names), overlap=bool(self.groups))
         norms = [layer for layer in backbone.modules() if isinstance(layer, TaskNorm)]
         if self.groups and norms:
             self.update = replace(self.update, settle=RunningStatistics(norms, Pass.momentum, world.sum).move)
@@ -120,8 +120,8 @@ class Pretraining(Phase):
         if not self.groups:
             return [[world.share(range(part, self.batch, parts))] for part in range(parts)]
         mine = [range(group, self.batch, self.groups) for group in world.share(range(self.groups))]
-        if world.device.type == "cpu":
-            parts = max(parts, sum(map(len, mine)) * self.backbone.activation_bytes // CPU_PASS_BYTES)
+        room = CPU_PASS_BYTES if world.device.type == "cpu" else world.work_bytes
+        parts = max(parts, -(-sum(map(len, mine)) * self.backbone.activation_bytes // room))
         return [mine[part::parts] for part in range(min(parts, len(mine)))]
 
     def _rows(self, start: int) -> Iterator[np.ndarray]:
