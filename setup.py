@@ -50,6 +50,7 @@ setup(
         "gs": ["gcsfs>=2026.12.0"],
         "dev": [
             "build>=1.6.1",
+            "easyfsl>=1.5.0",
             "flask>=3.1.3",
             "flask-cors>=6.1.0",
             "geoopt>=0.5.1",
@@ -61,6 +62,7 @@ setup(
             "pytest-xdist>=3.9.0",
             "ruff>=0.17.8",
             "s3fs>=2026.9.0",
+            "scikit-learn>=1.10.0",
             "types-PyYAML>=6.0.12.20261230",
             "types-tqdm>=4.70.0.20270102",
         ],

@@ -53,6 +53,7 @@ EXTRAS = [
     [timing("kernels", "evaluate sizes")],
     [timing("commands", "usage")],
     [timing("streaming", "")],
+    [timing("heads", "")],
     [Job("communication", "benchmarks.communication")],
 ]
 

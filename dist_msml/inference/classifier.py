@@ -54,6 +54,7 @@ class Learner:
         self.method, self.settings = method.to(self.world.device).eval(), settings
         if method.backbone.norm == "batch":  # the queries' own statistics would tie them to each other
             method.backbone.norm = "support"
+        method.keep_queries_apart()
         self.runner = TaskRunner(method, settings.data, self.world)
 
     def adapt(

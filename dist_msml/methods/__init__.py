@@ -5,11 +5,20 @@ import torch
 from dist_msml.core.errors import UserError
 from dist_msml.core.plugins import is_plugin, load_plugin
 from dist_msml.data.tasks import Tasks
+from dist_msml.methods.alpha_tim import AlphaTIM
 from dist_msml.methods.base import FeatureMethod, Method
+from dist_msml.methods.baseline_plus import BaselinePlus
+from dist_msml.methods.bd_cspn import BDCSPN
 from dist_msml.methods.keys import options_checked, typed_settings
+from dist_msml.methods.laplacianshot import LaplacianShot
+from dist_msml.methods.logistic import Logistic
 from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.methods.msml import MSML
 from dist_msml.methods.protonet import ProtoNet
+from dist_msml.methods.pt_map import PTMAP
+from dist_msml.methods.simpleshot import SimpleShot
+from dist_msml.methods.soft_kmeans import SoftKMeans
+from dist_msml.methods.tim import TIM
 from dist_msml.models import build_backbone, preprocessing
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.trainable import choose_trainable
@@ -24,6 +33,7 @@ __all__ = [
     "Tasks",
     "TransformSettings",
     "build_method",
+    "meta_trains",
     "resolve",
 ]
 
@@ -31,13 +41,28 @@ METHODS: dict[str, type[Method]] = {
     "msml": MSML,
     "metasgd": MetaSGD,
     "protonet": ProtoNet,
+    "simpleshot": SimpleShot,
+    "logistic": Logistic,
+    "baseline++": BaselinePlus,
+    "tim": TIM,
+    "alpha-tim": AlphaTIM,
+    "pt-map": PTMAP,
+    "bd-cspn": BDCSPN,
+    "laplacianshot": LaplacianShot,
+    "soft-kmeans": SoftKMeans,
 }
 
 
 def resolve(settings: Settings) -> Settings:
     """With the method's keys checked, and with every default that the method or the backbone gives."""
     own = typed_settings(_kind(settings.method.name).settings_type, settings.method)
+    if settings.model.norm != "frozen" and "centre" in type(own).model_fields.keys() - own.model_fields_set:
+        own = own.model_copy(update={"centre": False})  # the base classes have no features outside a task
     return replace(settings.model_copy(update={"method": own}), preprocessing(settings.model, settings.data))
+
+
+def meta_trains(settings: Settings) -> bool:
+    return _kind(settings.method.name).meta_trains
 
 
 def build_method(settings: Settings, pretrained: bool = True) -> Method:

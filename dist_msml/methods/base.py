@@ -29,6 +29,10 @@ class Method(nn.Module):
     transductive = False
     #: A promise that queries never affect each other, which lets `predict` take many in one task.
     independent_queries = False
+    #: False where there is nothing to learn from tasks: `train` then pretrains and tests.
+    meta_trains = True
+    #: Parameters that may keep their first values, where a changed setting adds them to a finished run.
+    usable_untrained: ClassVar[tuple[str, ...]] = ()
     #: Values to try when tuning on validation classes, by key under `method.`. They include the default, and
     #: `evaluate` accepts each on a finished run.
     search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}
@@ -66,6 +70,9 @@ class Method(nn.Module):
         Support and queries are images, or for a FeatureMethod transformed features.
         """
         return None
+
+    def keep_queries_apart(self) -> None:
+        """`predict` calls this. A transductive method that has an inductive form switches to it."""
 
     @property
     def fits_base_classes(self) -> bool:

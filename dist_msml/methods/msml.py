@@ -4,6 +4,7 @@ ANIL is this method with Euclidean geometry and one stage. It is inductive unles
 """
 
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from msml_kernels import adapt_head, head_backend
 class MSML(InnerLoopMethod, FeatureMethod):
     settings_type = InnerLoopSettings
     independent_queries = True
+    # A run may have learned its step sizes, and its stages fix the number of steps.
+    search_space: ClassVar[dict[str, tuple[Any, ...]]] = {"prior_weight": (0.9, 0.97, 1.0)}
 
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)

@@ -5,7 +5,7 @@ With `method.metric=cosine` this is "cosine to the class means". Inductive unles
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,8 @@ class ProtoNetSettings(TransformSettings):
 class ProtoNet(FeatureMethod):
     settings_type = ProtoNetSettings
     independent_queries = True
+    usable_untrained = ("log_sharpness",)
+    search_space: ClassVar[dict[str, tuple[Any, ...]]] = {"metric": ("cosine", "euclidean")}
 
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)

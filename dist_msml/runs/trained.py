@@ -62,6 +62,7 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
         weights = fresh | {name: value for name, value in weights.items() if name.startswith("backbone.")}
     elif own := {key: value for key, value in changed.items() if key.startswith("method.")}:
         weights = method.feature_transforms.state_dict(prefix="feature_transforms.") | weights
+        weights = {name: fresh[name] for name in method.usable_untrained if name in fresh} | weights
         weights |= {name: fresh[name] for name in _following_settings(method, original, own)}
     if misfits := [name for name in fresh if name not in weights or weights[name].shape != fresh[name].shape]:
         raise UserError(

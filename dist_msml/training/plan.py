@@ -12,7 +12,7 @@ from dist_msml.data.identity import class_identities, seen_classes
 from dist_msml.evaluation.checks import Need, check_episodes, open_data
 from dist_msml.evaluation.results import plugins_hash
 from dist_msml.evaluation.runner import TaskRunner
-from dist_msml.methods import Method, build_method, resolve
+from dist_msml.methods import Method, build_method, meta_trains, resolve
 from dist_msml.models.trainable import normalised_filters
 from dist_msml.models.weights import weights_file
 from dist_msml.runs.checkpoint import Provenance
@@ -44,11 +44,15 @@ class Plan:
         return self.settings.pretrain.epochs > 0 and not self.settings.pretrain.reuse
 
     @property
+    def has_features(self) -> bool:
+        """Whether the backbone has learned something before meta-training."""
+        return bool(self.pretrains or self.settings.pretrain.reuse or self.method.backbone.outside_data)
+
+    @property
     def calibrates(self) -> bool:
         """Whether frozen statistics would otherwise be the zeros and ones of an untrained backbone."""
         backbone = self.method.backbone
-        untrained = not (self.pretrains or self.settings.pretrain.reuse or backbone.outside_data)
-        return untrained and backbone.has_statistics and backbone.norm == "frozen"
+        return not self.has_features and backbone.has_statistics and backbone.norm == "frozen"
 
     @property
     def transfer_split(self) -> str | None:
@@ -95,6 +99,8 @@ class Plan:
 
 def make_plan(settings: Settings, world: World) -> Plan:
     settings = resolve(settings)
+    if steps_dropped := settings.train.steps > 0 and not meta_trains(settings):
+        settings = replace(settings, {"train.steps": 0})
     check_engine(settings.engine, settings.deepspeed, world)
     check_objectives(settings.pretrain.objectives)
     dataset, code = open_data(settings.data.path), plugins_hash(settings)
@@ -108,6 +114,13 @@ def make_plan(settings: Settings, world: World) -> Plan:
         settings = replace(settings, {"run.dir": str(Path(settings.run.dir) / trial)})
     _check_data(settings, dataset, world)
     plan = Plan(settings, dataset, build_method(settings, pretrained=_reads_outside_weights(settings)), code)
+    if steps_dropped and not plan.has_features:
+        name = settings.method.name
+        raise UserError(
+            f"{name} has nothing to meta-train, and these settings do not pretrain, so the backbone would "
+            "stay random. Set pretrain.epochs, or train with another method and then give `evaluate` that "
+            f"run and method.name={name}."
+        )
     _check_method(plan, world)
     if plan.pretrains:
         pretraining_features(plan.method.backbone, settings.pretrain, settings.data)

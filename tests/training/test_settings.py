@@ -116,7 +116,7 @@ def test_validation_classes_cannot_be_both_trained_on_and_scored():
 
 
 def test_the_manual_lists_every_setting():
-    page = (ROOT / "docs" / "settings.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "heads.md"))
     shared = {key.replace("pretrain.", "train.") for key in known_keys() if ".augment." in key}
     own = [key for kind in METHODS.values() for key in known_keys(kind.settings_type, "method.")]
     missing = [key for key in [*known_keys(), *own] if f"`{key}`" not in page and ".augment." not in key]
