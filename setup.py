@@ -32,6 +32,7 @@ setup(
         "ninja>=1.13.2",
         "numpy>=2.6.0",
         "pillow>=13.1.0",
+        "psutil>=7.2.2",
         "pyarrow>=27.0.0",
         "pydantic>=2.14.4",
         "pyyaml>=6.0.5",

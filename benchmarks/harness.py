@@ -23,6 +23,7 @@ from pathlib import Path
 
 import torch
 
+from dist_msml.core.hardware import torch_settings
 from dist_msml.core.process import keep_freed_memory
 
 Work = Callable[[], object]
@@ -163,4 +164,5 @@ def run_suites(
     keep_freed_memory()
     for name in options.suites or suites:
         print(f"timing {name} ...", file=sys.stderr)
-        report(suites[name](options.device), options.device, options.json)
+        with torch_settings(options.device, exact=True, deterministic=False):
+            report(suites[name](options.device), options.device, options.json)

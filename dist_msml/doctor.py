@@ -6,6 +6,7 @@ Under torchrun, each rank checks its own device, and the ranks check that they r
 __lazy_modules__ = [
     "torch",
     "torch.distributed",
+    "dist_msml.core.hardware",
     "dist_msml.core.world",
     "msml_kernels.backends",
     "msml_kernels.selfcheck",
@@ -22,6 +23,8 @@ import torch
 import torch.distributed as dist
 
 from dist_msml.core.errors import reported_errors
+from dist_msml.core.hardware import driver_fault
+from dist_msml.core.process import tune_process
 from dist_msml.core.world import World, join_alone, join_world, single_process
 from dist_msml.settings import Settings
 from msml_kernels.backends import device_obstacle
@@ -33,14 +36,15 @@ Finding = tuple[str, bool]
 
 
 def versions() -> Iterator[str]:
-
     yield f"Python {platform.python_version()} on {platform.platform()}"
     for package in PACKAGES:
         try:
             yield f"  {package} {metadata.version(package)}"
         except metadata.PackageNotFoundError:
             yield f"  {package} is not installed"
-    if torch.cuda.is_available():
+    if fault := driver_fault():
+        yield f"GPU: {fault}"
+    elif torch.cuda.is_available():
         yield f"  CUDA {torch.version.cuda or torch.version.hip}, cuDNN {torch.backends.cudnn.version()}"
     else:
         yield f"PyTorch finds no GPU ({'a CUDA' if torch.version.cuda else 'not a CUDA'} build)"
@@ -48,7 +52,6 @@ def versions() -> Iterator[str]:
 
 
 def check_collectives(world: World) -> Finding:
-
     try:
         join_alone(world.device)
         total = torch.tensor(world.rank + 1.0, device=world.device)
@@ -60,16 +63,16 @@ def check_collectives(world: World) -> Finding:
 
 
 def check_device(world: World, label: str) -> Iterator[Finding]:
-
     yield f"{label}{_describe(world.device)}; precision=auto is {world.precision}", True
     if obstacle := device_obstacle(world.device):
         yield f"  Triton is not used: {obstacle}", True
-    for name, backend, error, passed in check(world.device):
+    with world.arithmetic():
+        checks = list(check(world.device))
+    for name, backend, error, passed in checks:
         yield f"  {name:<28} {backend:<7} relative error {error:.1e}  {_verdict(passed)}", passed
 
 
 def _describe(device: torch.device) -> str:
-
     if device.type != "cuda":
         return f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
     gpu = torch.cuda.get_device_properties(device)
@@ -81,7 +84,6 @@ def _verdict(passed: bool) -> str:
 
 
 def findings(settings: Settings, world: World) -> Iterator[Finding]:
-
     yield from ((line, True) for line in versions())
     yield check_collectives(world)
     if world.size == 1:
@@ -99,7 +101,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="dist-msml doctor", description=__doc__)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
-    settings = Settings(device=parser.parse_args(argv).device)
+    words = sys.argv[1:] if argv is None else argv
+    words = [f"--{word}" if word.startswith("device=") else word for word in words]  # as the other commands
+    settings = Settings(device=parser.parse_args(words).device)
+    tune_process()
 
     faults = 0
     with reported_errors(), join_world(settings) as world:
@@ -108,7 +113,8 @@ def main(argv: list[str] | None = None) -> None:
             if world.leader:
                 print(line, flush=True)
     if world.leader and faults:
-        sys.exit(f"error: {faults} check(s) failed. If only Triton's did, train with method.backend=torch.")
+        cure = "If only Triton's did, give msml and metasgd method.backend=torch."
+        sys.exit(f"error: {faults} check(s) failed. {cure}")
     if world.leader:
         print("All checks passed.")
 

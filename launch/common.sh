@@ -20,6 +20,10 @@ mark() {
 
 # Sets RANKS to the number of processes for this machine, and shares its cores among them.
 count_ranks() {
+  local visible
+  IFS=, read -ra visible <<<"${CUDA_VISIBLE_DEVICES:-}"
+  # CUDA counts one MIG instance however many are listed. Each rank takes its own.
+  [[ ${CUDA_VISIBLE_DEVICES:-} != *MIG-* ]] || local RANKS_PER_NODE=${RANKS_PER_NODE:-${#visible[@]}}
   RANKS=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-$("$PYTHON" -c 'import torch; print(torch.cuda.device_count())')}}
   RANKS=$((RANKS > 0 ? RANKS : 1))
   local cores=${SLURM_CPUS_PER_TASK:-$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}

@@ -1,4 +1,4 @@
-"""Settings that make tensor work on a CPU faster.
+"""Settings that must be made before torch starts.
 
 They affect the whole process, so the commands make them and the Python API does not.
 """
@@ -17,6 +17,14 @@ def tune_process() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     keep_freed_memory()
+    take_own_mig_instance()
+
+
+def take_own_mig_instance() -> None:
+    """CUDA shows a process one MIG instance however many are listed, so all ranks would take the same."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if "LOCAL_RANK" in os.environ and any(name.startswith("MIG-") for name in listed):
+        os.environ["CUDA_VISIBLE_DEVICES"] = listed[int(os.environ["LOCAL_RANK"]) % len(listed)]
 
 
 def keep_freed_memory() -> None:

@@ -2,10 +2,10 @@
 
 import atexit
 import os
-import time
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dist_msml.core.errors import UserError, say
+from dist_msml.core.hardware import choose_device, has_bf16, mig_instance, torch_settings
+from dist_msml.core.meeting import Member, address_towards, meeting
 
-START_SECONDS = 1800  # as long as PyTorch waits for a rank
 CPU_WORK_BYTES = 128 << 20  # a CPU is fastest on small batches, whose activations stay near its caches
 
 
@@ -39,6 +40,9 @@ class World:
     ranks_per_device: int = 1
     #: Carries flags and Python objects on the host, so that they never wait for a GPU.
     control: Any = None
+    deterministic: bool = False
+    #: The least GPU memory that any rank of the job has to itself.
+    least_memory: int | None = None
 
     @property
     def leader(self) -> bool:
@@ -50,10 +54,13 @@ class World:
 
     @property
     def work_bytes(self) -> int:
-        """The room for activations. It depends on the hardware alone, so a run repeats on the same one."""
+        """The room for activations: the same on every rank, so it may shape a collective.
+
+        It depends on the hardware alone, so a run repeats on the same one.
+        """
         if self.device.type != "cuda":
             return CPU_WORK_BYTES
-        return int(torch.cuda.get_device_properties(self.device).total_memory) // (3 * self.ranks_per_device)
+        return (self.least_memory or _memory(self.device) // self.ranks_per_device) // 3
 
     def share(self, items: range) -> range:
         """This rank's part of `items`. Shares differ by one at most, and rank 0 has a largest."""
@@ -104,6 +111,10 @@ class World:
     def autocast(self) -> torch.autocast:
         return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self.bf16)
 
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """Our work runs inside this. It sets torch's global settings, and then restores the caller's."""
+        return torch_settings(self.device, not self.bf16, self.deterministic)
+
     def say(self, message: str) -> None:
         if self.leader:
             say(message)
@@ -126,49 +137,63 @@ class World:
         )
 
 
-def single_process(settings: Hardware, local_rank: int = 0) -> World:
-    """A world of this process alone, on the device and in the precision that the settings ask for."""
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("device=cuda, but PyTorch finds no GPU")
-    if settings.device == "cpu" or not torch.cuda.is_available():
-        device = torch.device("cpu")
-        native = torch.cpu._is_avx512_bf16_supported()
-    else:
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = not settings.deterministic
-        torch.backends.cudnn.deterministic = settings.deterministic
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    bf16 = native if settings.precision == "auto" else settings.precision == "bf16"
-    if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = settings.precision != "fp32"
-    return World(device, bf16)
+def single_process(settings: Hardware, local_rank: int | None = None) -> World:
+    """A world of this process alone, as the settings ask. It changes nothing: see `World.arithmetic`."""
+    device = choose_device(settings.device, local_rank)
+    bf16 = has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    return World(device, bf16, deterministic=settings.deterministic)
 
 
 @contextmanager
 def join_world(settings: Hardware) -> Iterator[World]:
     """Join the ranks that a launcher started, if one did. A caller's own process group is used and kept."""
-    alone = single_process(settings, int(os.environ.get("LOCAL_RANK", 0)))
+    local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield alone
+        world = single_process(settings, local_rank)
+        with world.arithmetic():
+            yield world
         return
-    on_gpu = alone.device.type == "cuda"
-    local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
-    sharing = -(-local // torch.cuda.device_count()) if on_gpu else local
-    ours = not dist.is_initialized()
-    if ours and (unset := [key for key in ("RANK", "MASTER_ADDR", "MASTER_PORT") if key not in os.environ]):
+    unset = [key for key in ("RANK", "MASTER_ADDR", "MASTER_PORT") if key not in os.environ]
+    if unset and not dist.is_initialized():
         raise UserError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but no launcher has set {', '.join(unset)}. "
             "Start the ranks with torchrun, or unset WORLD_SIZE to run one process."
         )
-    with _lost_ranks_reported():
-        if ours:
-            _connect(alone.device if on_gpu and sharing == 1 else None)  # NCCL refuses two ranks on one GPU
+    alone, own = _introduce(settings, local_rank)
+    with _lost_ranks_reported(), alone.arithmetic(), meeting(own, alone.device) as members:
         control: Any = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-        yield World(alone.device, alone.bf16, dist.get_rank(), dist.get_world_size(), sharing, control)
+        sharing = [sum(m.mig == other.mig for other in members) if m.mig else m.sharing for m in members]
+        world = replace(
+            alone,
+            bf16=all(member.bf16 for member in members),
+            rank=dist.get_rank(),
+            size=len(members),
+            ranks_per_device=sharing[dist.get_rank()],
+            control=control,
+            least_memory=min(member.memory // ranks for member, ranks in zip(members, sharing, strict=True)),
+        )
+        with world.arithmetic():
+            yield world
         dist.barrier(group=control)
-    if ours:
-        dist.destroy_process_group()
+
+
+def _introduce(settings: Hardware, local_rank: int | None) -> tuple[World, Member]:
+    """A rank whose GPU fails still meets the others, so that they stop too, and do not wait for it."""
+    own = Member(socket.gethostname(), address_towards(os.environ.get("MASTER_ADDR")))
+    try:
+        alone = single_process(settings, local_rank)
+    except UserError as error:
+        return World(torch.device("cpu")), own._replace(fault=str(error))
+    local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
+    own = own._replace(kind=alone.device.type, bf16=alone.bf16, sharing=local)
+    if own.kind == "cuda":
+        sharing = -(-local // torch.cuda.device_count())
+        own = own._replace(memory=_memory(alone.device), sharing=sharing, mig=mig_instance())
+    return alone, own
+
+
+def _memory(gpu: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(gpu).total_memory)
 
 
 def join_alone(device: torch.device) -> None:
@@ -177,32 +202,6 @@ def join_alone(device: torch.device) -> None:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-
-
-def _connect(gpu: torch.device | None) -> None:
-    store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store when it restarts the ranks, and the dead ranks' addresses are still in it.
-    fresh = dist.PrefixStore(f"attempt-{_attempt(store, rank, size)}", store)
-    dist.init_process_group("nccl" if gpu else "gloo", store=fresh, rank=rank, world_size=size, device_id=gpu)
-
-
-def _attempt(store: dist.Store, rank: int, size: int) -> int:
-    """A number that is new at every start, and the same on all ranks, as torchrun's restart count is not."""
-    if rank:
-        attempt = int(store.get(f"answer-{store.add('questions', 1)}"))
-        store.add(f"informed-{attempt}", 1)
-        return attempt
-    attempt, answered = store.add("attempts", 1), 0
-    deadline = time.monotonic() + START_SECONDS
-    while store.add(f"informed-{attempt}", 0) < size - 1:
-        if answered < store.add("questions", 0):
-            answered += 1
-            store.set(f"answer-{answered}", str(attempt))
-        elif time.monotonic() < deadline:
-            time.sleep(0.01)
-        else:
-            raise UserError(f"not all of the {size} ranks started within {START_SECONDS} seconds")
-    return attempt
 
 
 @contextmanager
@@ -216,5 +215,5 @@ def _lost_ranks_reported() -> Iterator[None]:
         cause = str(error).splitlines()[0].split("] ", 1)[-1].split(". ")[0]
         raise UserError(
             f"rank {os.environ['RANK']} lost contact with another rank ({cause}). "
-            "The same command resumes the run from its last checkpoint."
+            "Give the same command again: training resumes from its last checkpoint."
         ) from None

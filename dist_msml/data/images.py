@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 from PIL.ImageCms import ImageCmsTransform
 
+from dist_msml.core.borrowed import borrowed
 from dist_msml.core.errors import UserError, out_of_memory, say, some
 from dist_msml.core.folders import suffix, walk
 from dist_msml.data import SHORTER_SIDE
@@ -136,8 +137,10 @@ def hash_pixels(image: Image.Image) -> bytes:
 
 @contextmanager
 def _blamed(name: str) -> Iterator[None]:
+    limit = Image.MAX_IMAGE_PIXELS  # Pillow's own is below a phone's photo
     try:
-        yield
+        with borrowed(Image, "MAX_IMAGE_PIXELS", limit and max(limit, MAX_PIXELS)):
+            yield
     except Image.DecompressionBombError:
         raise UserError(f"{name} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except UnidentifiedImageError as error:
@@ -149,8 +152,6 @@ def _blamed(name: str) -> Iterator[None]:
 
 
 def _open(content: bytes) -> Image.Image:
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's is below a phone's photo.
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
     except UnidentifiedImageError:

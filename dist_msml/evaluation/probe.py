@@ -25,13 +25,13 @@ def probe(
 ) -> Coupling:
     """pair [2, s + q, ...] are the inputs of two tasks with these labels [s]. `batched`: both fit."""
     runner, device, s = copy.copy(runner), pair.device, len(labels)
-    runner.world = replace(runner.world, bf16=False)
+    runner.world = replace(runner.world, bf16=False, deterministic=True)
     one, other = pair
 
     def logits(*tasks: Tensor) -> Tensor:
         """The first task's. Shapes, rounding and random numbers are the same in calls that are compared."""
         same_draws = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-        with same_draws, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        with same_draws, runner.world.arithmetic():
             return runner(torch.stack(tasks), labels.expand(len(tasks), -1), ways, stages)[:, 0]
 
     def moves_with_queries() -> bool:

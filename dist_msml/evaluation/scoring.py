@@ -31,8 +31,9 @@ MOST_TASKS, MOST_ON_FEATURES = 64, 2048  # at once: enough to fill a GPU
 class NotFiniteError(UserError):
     """A score would be meaningless."""
 
-    def __init__(self, cause: str, method: Method) -> None:
-        super().__init__(f"{cause}. Try {' or '.join([*method.cures_for_divergence(), 'precision=fp32'])}.")
+    def __init__(self, cause: str, method: Method, bf16: bool = False) -> None:
+        cures = " or ".join([*method.cures_for_divergence(), *["precision=fp32"] * bf16])
+        super().__init__(f"{cause}. Try {cures}." if cures else f"{cause}.")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,9 @@ class Scorer:
         *correct, cosine, losses = world.sum(table).double().cpu().numpy()
         if broken := np.count_nonzero(~np.isfinite(losses)):
             raise NotFiniteError(
-                f"the loss is not finite on {broken} of {self.count} {self.which.split} episodes", method
+                f"the loss is not finite on {broken} of {self.count} {self.which.split} episodes",
+                method,
+                self.world.bf16,
             )
         percent = 100 / queries
         by_step = {step: row * percent for step, row in zip(steps, correct, strict=True)}

@@ -81,7 +81,8 @@ class Learner:
         decoded = read_pictures(pictures, self.settings.data, unreadable)
         with world.progress(name, len(pictures), "image", quiet=True) as bar:
             while batch := list(islice(decoded, images_at_once(backbone, world))):
-                part = self.runner.encode(to_device(np.stack([pixels for _, pixels in batch]), world.device))
+                with world.arithmetic():  # not across the yield, where the caller's code runs
+                    part = self.runner.encode(to_device(np.stack([row for _, row in batch]), world.device))
                 bar.update(len(batch))
                 yield [place for place, _ in batch], part
 
@@ -94,7 +95,8 @@ class Learner:
         _refuse(faults)
         method = copy.deepcopy(self.method)
         images = to_device(np.stack([pixels for _, pixels in decoded]), self.world.device)
-        freeze_statistics(method.backbone, self.runner.transform(images))
+        with self.world.arithmetic():
+            freeze_statistics(method.backbone, self.runner.transform(images))
         return Learner(method, self.settings)
 
 
@@ -105,7 +107,8 @@ class Classifier:
         #: The labels, in the order of the columns of `probabilities`, and how many images each had.
         self.classes, self.shots = classes, counts.tolist()
         self._learner = learner
-        self._tasks = BalancedTasks(learner.runner, support.to(learner.world.device), counts)
+        with learner.world.arithmetic():
+            self._tasks = BalancedTasks(learner.runner, support.to(learner.world.device), counts)
 
     def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
         """The likeliest label of each image."""
@@ -134,10 +137,12 @@ class Classifier:
             yield from zip(places, self._classify(parts), strict=True)
 
     def _classify(self, parts: list[Tensor]) -> np.ndarray:
-        logits = torch.cat([self._tasks.logits(q) for q in torch.cat(parts).split(self._tasks.chunk)])
+        with self._learner.world.arithmetic():
+            logits = torch.cat([self._tasks.logits(q) for q in torch.cat(parts).split(self._tasks.chunk)])
         probabilities = logits.softmax(-1).cpu().numpy()
         if not np.isfinite(probabilities).all():
-            raise NotFiniteError("the inner loop diverged on these images", self._learner.method)
+            method, bf16 = self._learner.method, self._learner.world.bf16
+            raise NotFiniteError("the inner loop diverged on these images", method, bf16)
         return probabilities
 
     def save(self, path: str | Path) -> None:

@@ -22,7 +22,9 @@ def open_method(source: str | Path, overrides: Sequence[str]) -> tuple[Method, S
     is_recipe = name in recipe_names() and not (path / "config.yaml").is_file()
     if path.is_dir() and not is_recipe:
         run = load_trained(path, overrides)
-        return fitted(run, single_process(run.settings)).method, run.settings
+        world = single_process(run.settings)
+        with world.arithmetic():
+            return fitted(run, world).method, run.settings
     if is_recipe or path.suffix in (".yaml", ".yml"):
         settings = load_settings(name if is_recipe else path, overrides)
     elif path.exists() or ("/" in name and ":" not in name):

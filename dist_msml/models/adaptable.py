@@ -10,6 +10,7 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from dist_msml.core.borrowed import borrowed
 from dist_msml.data.tasks import Tasks
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.convolution import conv2d
@@ -95,7 +96,8 @@ class _InnerLoopOperations(TorchFunctionMode):
         if func is F.group_norm:  # in `vmap`, torch 2.11 fails on channels-last input
             args = (args[0].contiguous(), *args[1:])
         if func is F.batch_norm:
-            with torch.backends.cudnn.flags(enabled=False):  # its route asks for a layout, which `vmap` hides
+            # cuDNN's route asks for a layout, which `vmap` hides.
+            with borrowed(torch.backends.cudnn, "enabled", False):
                 return func(*args, **(kwargs or {}))
         return (conv2d if func is torch.conv2d else func)(*args, **(kwargs or {}))
 

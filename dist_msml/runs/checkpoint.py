@@ -39,6 +39,8 @@ class Progress:
     #: Of the plug-ins' code, and of the backbone that `pretrain.reuse` gave.
     code_hash: str | None = None
     reused_hash: str | None = None
+    #: What the run computes in, so that `precision=auto` chooses once.
+    precision: str | None = None
 
 
 @dataclass

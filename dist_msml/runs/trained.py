@@ -68,6 +68,12 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
         raise UserError(
             f"the weights in {folder.model} do not fit {', '.join(changed) or 'this code'}: {misfits[0]}"
         )
+    variances = [value for name, value in weights.items() if name.endswith("running_var")]
+    if changed.get("model.norm") == "frozen" and variances and all(value.eq(1).all() for value in variances):
+        raise UserError(
+            f"the run in {folder.path} kept no running statistics, which model.norm=frozen needs. "
+            "Train a run with that setting."
+        )
     method.load_state_dict({name: weights[name] for name in fresh})
     results = read_json(folder.results)
     return TrainedRun(

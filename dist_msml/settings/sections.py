@@ -216,7 +216,8 @@ class Settings(Section):
     def _consistent(self) -> Self:
         if self.eval.split == "val" and self.data.train_on != "train":
             raise ValueError(
-                "eval.split=val would score classes that are trained on: set data.train_on=train"
+                "eval.split=val would score classes that are trained on: set eval.split=test, "
+                "or train a run with data.train_on=train"
             )
         return self
 

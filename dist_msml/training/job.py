@@ -62,7 +62,8 @@ class Job:
             if self.folder.checkpoint.exists()
             else ""
         )
+        cures = [*self.cures, *["precision=fp32"] * self.world.bf16]
         return UserError(
             f"the {subject} not finite by {self.progress.phase} step {self.progress.step}.{kept} "
-            f"In a new run.dir, try {' or '.join([*self.cures, 'precision=fp32'])}."
+            f"In a new run.dir, try {' or '.join(cures or ['a lower learning rate'])}."
         )

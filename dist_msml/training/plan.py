@@ -102,7 +102,7 @@ def make_plan(settings: Settings, world: World) -> Plan:
     if steps_dropped := settings.train.steps > 0 and not meta_trains(settings):
         settings = replace(settings, {"train.steps": 0})
     check_engine(settings.engine, settings.deepspeed, world)
-    check_objectives(settings.pretrain.objectives)
+    check_objectives(settings.pretrain)
     dataset, code = open_data(settings.data.path), plugins_hash(settings)
     if (folder := Path(settings.data.path or "").expanduser()).is_dir() and not dataset.synthetic:
         settings = replace(settings, {"data.path": str(folder.absolute())})  # `evaluate` may run elsewhere
@@ -133,7 +133,10 @@ def _reads_outside_weights(settings: Settings) -> bool:
     assert settings.run.dir
     file = weights_file(settings.model.weights)
     if settings.pretrain.reuse and file:
-        raise UserError("pretrain.reuse and model.weights both give the backbone's weights: unset one")
+        raise UserError(
+            "pretrain.reuse and model.weights both give the backbone's weights: "
+            "set pretrain.reuse=None or model.weights=None"
+        )
     if RunFolder(settings.run.dir).checkpoint.exists():
         return bool(file and file.is_file())
     return not settings.pretrain.reuse

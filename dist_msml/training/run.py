@@ -1,7 +1,7 @@
 """A whole run: pretrain, meta-train, choose a checkpoint, test it once. Any part may be a resume."""
 
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -50,9 +50,10 @@ def train(settings: Settings) -> dict[str, Any]:
         if results:
             world.say(f"The run in {folder.path} has finished already.")
         else:
+            _keep_precision(job)
             world.from_leader(lambda: _open_records(job))
             try:
-                with job.stop.listening():
+                with job.stop.listening(), job.world.arithmetic():
                     results = _Run(job, plan).finish()
             finally:
                 if job.tracker:
@@ -61,6 +62,15 @@ def train(settings: Settings) -> dict[str, Any]:
                     )
         world.say(f"{headline(results)}\nResults: {folder.results}")
         return results
+
+
+def _keep_precision(job: Job) -> None:
+    """A run that resumes on other hardware goes on in the precision that it began in."""
+    began = job.progress.precision = job.progress.precision or job.world.precision
+    if began != job.world.precision:
+        slow = " This hardware emulates bf16, which is slow." * (began == "bf16")
+        job.world.say(f"The run began in {began} and keeps it, though precision=auto differs here.{slow}")
+        job.world = replace(job.world, bf16=began == "bf16")
 
 
 def _open_records(job: Job) -> None:

@@ -146,10 +146,11 @@ class Pretraining(Phase):
         return torch.cat([loss, *(values[1:] for values in sums.values())]) / self.batch
 
 
-def check_objectives(weights: dict[str, float]) -> None:
+def check_objectives(settings: PretrainSettings) -> None:
+    weights = settings.objectives
     if unknown := [name for name in weights if name not in OBJECTIVES]:
         raise UserError(f"pretrain.objectives.{unknown[0]} is none of {', '.join(OBJECTIVES)}")
-    if not any(weights.values()):
+    if settings.epochs and not settings.reuse and not any(weights.values()):
         raise UserError(
             "every weight under pretrain.objectives is 0: to skip pretraining, set pretrain.epochs=0"
         )
