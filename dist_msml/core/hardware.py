@@ -51,8 +51,8 @@ def driver_fault() -> str | None:
             "for the CUDA version that nvidia-smi shows (https://pytorch.org/get-started)."
         )
     return (
-        f"this machine has a GPU, but torch {torch.__version__} cannot start CUDA {cuda} with {found}{cause}. "
-        f"{cure} device=cpu runs without the GPU."
+        f"this machine has a GPU, but torch {torch.__version__} cannot start CUDA {cuda} with {found}"
+        f"{cause}. {cure} device=cpu runs without the GPU."
     )
 
 
