@@ -12,9 +12,10 @@ from dist_msml.data.augment import PLAIN, Transform, dropout_keys
 from dist_msml.data.pool import Pool
 from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.features import FeatureBank
-from dist_msml.methods.base import Adapted, FeatureMethod, Method
+from dist_msml.methods.base import Adapted, FeatureMethod, Losses, Method
 from dist_msml.models.layers import Pass
 from dist_msml.settings import AugmentSettings, DataSettings
+from msml_kernels.backends import no_autocast
 
 
 class TaskRunner:
@@ -44,14 +45,15 @@ class TaskRunner:
 
     def can_deal(self, images: int) -> bool:
         """Whether the images of tasks of this size can be embedded apart from their heads, on all ranks."""
-        plain = type(self.method).forward is FeatureMethod.forward
+        kind = type(self.method)
+        plain = kind.forward is FeatureMethod.forward and kind.losses is FeatureMethod.losses
         return plain and not self.on_features and images >= self.world.size
 
     def embed(self, pixels: Tensor, how: Pass, draws: np.ndarray | None = None) -> Tensor:
         """pool rows [images, ...], draws [images, DRAWS] -> features"""
-        keys = None if draws is None else dropout_keys(draws, self.world.device)
+        how = replace(how, keys=self._keys(draws))
         with self.world.autocast():
-            features: Tensor = self.method.backbone(self.transform(pixels, draws), replace(how, keys=keys))
+            features: Tensor = self.method.backbone(self.transform(pixels, draws), how)
         return features
 
     def source(
@@ -62,33 +64,38 @@ class TaskRunner:
             return FeatureBank(self.method.backbone, pool, wanted, self.data, self.world, check_stop)
         return pool
 
-    def __call__(
-        self,
-        inputs: Tensor,
-        labels: Tensor,
-        ways: int,
-        stages: Sequence[int],
-        draws: np.ndarray | None = None,
-    ) -> Tensor:
-        """inputs [tasks, s + q, ...], labels [tasks, s] -> float32 logits [len(stages), tasks, q, ways]
-
-        `draws` [tasks, s + q, DRAWS] turn augmentation and dropout on.
-        """
+    def __call__(self, inputs: Tensor, labels: Tensor, ways: int, stages: Sequence[int]) -> Tensor:
+        """inputs [tasks, s + q, ...], labels [tasks, s] -> float32 logits [len(stages), tasks, q, ways]"""
         if self.on_features:
             return self.classify(inputs, labels, ways, stages)
-        keys = None if draws is None else dropout_keys(draws, self.world.device)
         with self.world.autocast():
-            logits: Tensor = self.method(Tasks(self.transform(inputs, draws), labels, ways, keys), stages)
+            logits: Tensor = self.method(Tasks(self.transform(inputs), labels, ways), stages)
         return logits.float()
 
     def classify(self, features: Tensor, labels: Tensor, ways: int, stages: Sequence[int]) -> Tensor:
-        """features [tasks, s + q, d]. The method gets copies, since it may work in place."""
+        """features [tasks, s + q, d]"""
         assert self.head is not None
-        support, query = (
-            part.clone(memory_format=torch.contiguous_format)
-            for part in features.tensor_split([labels.shape[1]], 1)
-        )
+        support, query = _support_and_query(features, labels)
         return self.head.from_features(support, labels, query, ways, stages)
+
+    def losses(self, inputs: Tensor, labels: Tensor, answers: Tensor, ways: int, draws: np.ndarray) -> Losses:
+        """For meta-training. answers [tasks, q]; draws [tasks, s + q, DRAWS] augment and drop out."""
+        if self.on_features:
+            return self.feature_losses(inputs, labels, answers, ways, draws)
+        with self.world.autocast():
+            tasks = Tasks(self.transform(inputs, draws), labels, ways, self._keys(draws))
+            return self.method.losses(tasks, answers)
+
+    def feature_losses(
+        self, features: Tensor, labels: Tensor, answers: Tensor, ways: int, draws: np.ndarray
+    ) -> Losses:
+        assert self.head is not None
+        support, query = _support_and_query(features, labels)
+        with no_autocast(features.device):
+            return self.head.feature_losses(support, labels, query, answers, ways, self._keys(draws))
+
+    def _keys(self, draws: np.ndarray | None) -> Tensor | None:
+        return None if draws is None else dropout_keys(draws, self.world.device)
 
     def adapt(self, support: Tensor, labels: Tensor, ways: int) -> Adapted | None:
         """`Method.adapt_to_support`, on inputs."""
@@ -105,3 +112,9 @@ class TaskRunner:
         else:
             each = self.method.images_held(support, query) * backbone.activation_bytes
         return max(1, self.world.work_bytes // each)
+
+
+def _support_and_query(features: Tensor, labels: Tensor) -> list[Tensor]:
+    """Copies, since a method may work in place."""
+    parts = features.tensor_split([labels.shape[1]], 1)
+    return [part.clone(memory_format=torch.contiguous_format) for part in parts]

@@ -6,16 +6,24 @@ from dist_msml.core.errors import UserError
 from dist_msml.core.plugins import is_plugin, load_plugin
 from dist_msml.data.tasks import Tasks
 from dist_msml.methods.alpha_tim import AlphaTIM
-from dist_msml.methods.base import FeatureMethod, Method
+from dist_msml.methods.base import FeatureMethod, Losses, Method
 from dist_msml.methods.baseline_plus import BaselinePlus
 from dist_msml.methods.bd_cspn import BDCSPN
+from dist_msml.methods.feat import FEAT
+from dist_msml.methods.frn import FRN
 from dist_msml.methods.keys import options_checked, typed_settings
 from dist_msml.methods.laplacianshot import LaplacianShot
 from dist_msml.methods.logistic import Logistic
+from dist_msml.methods.matching import MatchingNetwork
+from dist_msml.methods.meta_baseline import MetaBaseline
 from dist_msml.methods.metasgd import MetaSGD
 from dist_msml.methods.msml import MSML
+from dist_msml.methods.mtl import MTL
 from dist_msml.methods.protonet import ProtoNet
 from dist_msml.methods.pt_map import PTMAP
+from dist_msml.methods.r2d2 import R2D2
+from dist_msml.methods.relation import RelationNetwork
+from dist_msml.methods.reptile import Reptile
 from dist_msml.methods.simpleshot import SimpleShot
 from dist_msml.methods.soft_kmeans import SoftKMeans
 from dist_msml.methods.tim import TIM
@@ -28,6 +36,7 @@ from dist_msml.settings.values import replace
 
 __all__ = [
     "FeatureMethod",
+    "Losses",
     "Method",
     "MethodSettings",
     "Tasks",
@@ -50,6 +59,14 @@ METHODS: dict[str, type[Method]] = {
     "bd-cspn": BDCSPN,
     "laplacianshot": LaplacianShot,
     "soft-kmeans": SoftKMeans,
+    "meta-baseline": MetaBaseline,
+    "r2d2": R2D2,
+    "matching": MatchingNetwork,
+    "relation": RelationNetwork,
+    "feat": FEAT,
+    "frn": FRN,
+    "reptile": Reptile,
+    "mtl": MTL,
 }
 
 
@@ -80,8 +97,10 @@ def build_method(settings: Settings, pretrained: bool = True) -> Method:
 
 def build_on(backbone: Backbone, settings: Settings) -> Method:
     """`settings` are resolved."""
+    kind = _kind(settings.method.name)
+    backbone.keep_map(kind.spatial)
     with options_checked(settings.method) as own:
-        method = _kind(own.name)(backbone, settings.model_copy(update={"method": own}))
+        method = kind(backbone, settings.model_copy(update={"method": own}))
     if method.fits_base_classes and not backbone.task_independent:
         fitted = [f"method.{step.key}=true" for step in method.feature_transforms if step.fitted]
         raise UserError(f"{' and '.join(fitted) or own.name} needs model.norm=frozen")

@@ -1,7 +1,8 @@
 """What the trainer, the evaluator and `predict` ask of a method. They know no method by name."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,13 @@ from msml_kernels.backends import no_autocast
 Adapted = Callable[[Tensor], Tensor]
 
 
+class Losses(NamedTuple):
+    """What meta-training lowers and logs."""
+
+    by_stage: Tensor  # [stages, tasks]
+    accuracy: Tensor  # [tasks], from 0 to 1
+
+
 class Method(nn.Module):
     """A few-shot learner. It keeps no state of a task, and knows nothing of ranks or engines."""
 
@@ -33,11 +41,17 @@ class Method(nn.Module):
     meta_trains = True
     #: Parameters that may keep their first values, where a changed setting adds them to a finished run.
     usable_untrained: ClassVar[tuple[str, ...]] = ()
+    #: Whether its features are the backbone's last map, flattened from `backbone.map_shape`.
+    spatial = False
+    #: Its keys that only meta-training reads. `evaluate` refuses them.
+    training_keys: ClassVar[tuple[str, ...]] = ()
     #: Values to try when tuning on validation classes, by key under `method.`. They include the default, and
     #: `evaluate` accepts each on a finished run.
     search_space: ClassVar[dict[str, tuple[Any, ...]]] = {}
     #: Whether it has a `fit_base_classes` of its own.
     _fits = False
+    #: The setting that holds its optimizers' learning rate.
+    learning_rate_key = "train.lr"
     kernel_backend = "auto"
     settings: Any
 
@@ -45,6 +59,8 @@ class Method(nn.Module):
         """A class that classifies in its own way inherits neither its parent's shortcut nor its promise."""
         own = vars(cls).keys()
         cls._fits |= "fit_base_classes" in own
+        if "forward" in own and "losses" not in own:
+            cls.losses = Method.losses  # type: ignore[method-assign]
         if own & {"forward", "classify"}:
             if "adapt_to_support" not in own:
                 cls.adapt_to_support = Method.adapt_to_support  # type: ignore[method-assign]
@@ -63,6 +79,10 @@ class Method(nn.Module):
     def forward(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
         """Query logits [len(stages), tasks, q, ways], after each of these ascending numbers of steps."""
         raise NotImplementedError
+
+    def losses(self, tasks: Tasks, answers: Tensor) -> Losses:
+        """Only meta-training calls this, with the queries' labels [tasks, q]."""
+        return query_losses(self(tasks, list(self.stages)), answers)
 
     def adapt_to_support(self, support: Tensor, labels: Tensor, ways: int) -> Adapted | None:
         """Do now all that needs no query. None says that the method cannot, and is run whole each time.
@@ -98,8 +118,12 @@ class Method(nn.Module):
             {"params": [p for p in trained if p not in in_backbone], "lr": train.method_lr or train.lr},
         ]
         speed: dict[str, Any] = {"fused": True} if any(p.is_cuda for p in trained) else {"foreach": True}
-        adam = torch.optim.Adam([group for group in groups if group["params"]], **speed) if trained else None
-        return adam, StiefelSGD(manifold, flat, train.head_lr, self.kernel_backend) if in_head else None
+        kind: Callable[..., Optimizer] = torch.optim.Adam
+        if train.optimizer == "sgd":
+            kind = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
+        groups = [group for group in groups if group["params"]]
+        plain = kind(groups, weight_decay=train.weight_decay, **speed) if trained else None
+        return plain, StiefelSGD(manifold, flat, train.head_lr, self.kernel_backend) if in_head else None
 
     def head_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """What takes plain descent at `train.head_lr`: matrices on the Stiefel manifold, and the others."""
@@ -131,6 +155,17 @@ class FeatureMethod(Method):
         support, query = self.backbone.embed(tasks)
         return self.from_features(support, tasks.labels, query, tasks.ways, stages)
 
+    def losses(self, tasks: Tasks, answers: Tensor) -> Losses:
+        support, query = self.backbone.embed(tasks)
+        with no_autocast(support.device):
+            return self.feature_losses(support, tasks.labels, query, answers, tasks.ways, tasks.keys)
+
+    def feature_losses(
+        self, support: Tensor, labels: Tensor, query: Tensor, answers: Tensor, ways: int, keys: Tensor | None
+    ) -> Losses:
+        """`losses`, on features as the backbone gives them. keys [tasks, s + q] are for dropout."""
+        return query_losses(self.from_features(support, labels, query, ways, list(self.stages)), answers)
+
     def from_features(
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]
     ) -> Tensor:
@@ -147,10 +182,33 @@ class FeatureMethod(Method):
         raise NotImplementedError
 
 
+def query_losses(logits: Tensor, answers: Tensor) -> Losses:
+    """The mean cross-entropy of logits [stages, tasks, q, ways], against answers [tasks, q]."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    losses = F.cross_entropy(logits.movedim(-1, 1), answers.expand(logits.shape[:-1]), reduction="none")
+    return Losses(losses.mean(2), (logits[-1].argmax(-1) == answers).float().mean(1))
+
+
+def one_hot(labels: Tensor, ways: int, dtype: torch.dtype) -> Tensor:
+    """[...] -> [..., ways], without waiting for the device as `F.one_hot` may."""
+    return (labels[..., None] == torch.arange(ways, device=labels.device)).to(dtype)
+
+
 def class_means(support: Tensor, labels: Tensor, ways: int) -> Tensor:
     """support [tasks, s, d], labels [tasks, s] -> [tasks, d, ways]"""
-    members = (labels[..., None] == torch.arange(ways, device=labels.device)).to(support.dtype)
-    return support.mT @ F.normalize(members, p=1, dim=-2)
+    return support.mT @ F.normalize(one_hot(labels, ways, support.dtype), p=1, dim=-2)
+
+
+def linear_head(logits: Adapted, support: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight [tasks, d, ways] and bias [tasks, 1, ways] of logits that are affine in the query.
+
+    The bias is the logits of the zero vector, and the weights those of the unit vectors, less it.
+    """
+    d = support.shape[-1]
+    found = logits(
+        torch.eye(d + 1, d, dtype=support.dtype, device=support.device).expand(len(support), -1, -1)
+    )
+    return found[:, :d] - found[:, d:], found[:, d:]
 
 
 def manifold_distance(weight: Tensor) -> float:

@@ -54,10 +54,7 @@ class MetaSGD(InnerLoopMethod):
         )
 
     def forward(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
-        if not tasks.images.is_cpu or len(tasks) == 1:
-            return self.batched(tasks, stages)
-        # On a CPU one task's activations stay in the cache, and grouped convolutions gain nothing.
-        return torch.cat([self.batched(_one(tasks, index), stages) for index in range(len(tasks))], dim=1)
+        return torch.cat([self.batched(group, stages) for group in tasks.groups()], dim=1)
 
     def batched(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
         """As `forward`, with all tasks in one batch on any device."""
@@ -187,9 +184,3 @@ def _gradient(weights: Weights, point: Tensor, features: Tensor, tasks: Tasks, r
         features, point, error @ weights.head.mT, retain_graph=retain, create_graph=torch.is_grad_enabled()
     )
     return Weights(backbone, features.mT @ error, error.sum(1, keepdim=True))
-
-
-def _one(tasks: Tasks, index: int) -> Tasks:
-    part = slice(index, index + 1)
-    keys = None if tasks.keys is None else tasks.keys[part]
-    return Tasks(tasks.images[part], tasks.labels[part], tasks.ways, keys)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.methods.base import Adapted, FeatureMethod, manifold_distance
+from dist_msml.methods.base import Adapted, FeatureMethod, linear_head, manifold_distance
 from dist_msml.methods.inner_loop import InnerLoopMethod, InnerLoopSettings
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import Settings
@@ -83,8 +83,5 @@ class MSML(InnerLoopMethod, FeatureMethod):
         return metrics if self.prior_weight is None else metrics | {"prior_weight": float(self.prior_weight)}
 
     def _adapted_head(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
-        """The bias is the logits of the zero vector, and the weights those of the unit vectors, less it."""
-        d = support.shape[-1]
-        probe = torch.eye(d + 1, d, dtype=support.dtype, device=support.device).expand(len(support), -1, -1)
-        logits = MSML.classify(self, support, labels, probe, ways, [self.settings.steps])[0]
-        return logits[:, :d] - logits[:, d:], logits[:, d:]
+        steps = [self.settings.steps]
+        return linear_head(lambda query: MSML.classify(self, support, labels, query, ways, steps)[0], support)

@@ -1,11 +1,14 @@
 """Wraps any network from images to features, so that tasks keep their statistics and dropout apart."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
 from dist_msml.models.layers import Pass, Scope, TaskDropout, TaskNorm
 from dist_msml.models.measuring import measure
@@ -25,7 +28,10 @@ class _ForeignNorm(TaskNorm):
 
 
 class Backbone(nn.Module):
-    """`net` maps [images, channels, size, size] to [images, features].
+    """`net` maps [images, channels, size, size] to [images, features], or to a map [images, c, h, w].
+
+    A map is averaged over its positions, unless `keep_map` is called. A network that pools by itself may have
+    an attribute `returns_map`, which is set while its map is wanted.
 
     Its batch norm and dropout layers are replaced by ours, which obey the Pass. Everything else stays in
     evaluation mode, so that no layer draws random numbers or mixes images behind our back.
@@ -58,10 +64,42 @@ class Backbone(nn.Module):
                 layer.seed = seed
         self.has_statistics = any(isinstance(layer, TaskNorm) for layer in self.net.modules())
         self.has_dropout = any(isinstance(layer, TaskDropout) and layer.rate for layer in self.net.modules())
-        self.features, self.activation_bytes = measure(
-            self, self.image_shape, "check data.size and data.channels"
-        )
+        #: Whether features are the last map, and the (height, width, channels) that they are flattened from.
+        self.spatial, self.map_shape = False, (1, 1, 0)
+        self._measure()
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def keep_map(self, spatial: bool = True) -> None:
+        """Choose spatial or pooled features. The weights are the same for both."""
+        if spatial != self.spatial:
+            self.spatial = spatial
+            if hasattr(self.net, "returns_map"):
+                self.net.returns_map = spatial  # type: ignore[assignment]
+            self._measure()
+
+    @contextmanager
+    def pooled(self) -> Iterator[None]:
+        """Pretraining pools, whatever the method, so that any method can reuse its backbone."""
+        spatial = self.spatial
+        self.keep_map(False)
+        try:
+            yield
+        finally:
+            self.keep_map(spatial)
+
+    def _measure(self) -> None:
+        shapes: list[torch.Size] = []
+        with self.net.register_forward_hook(lambda _net, _images, output: shapes.append(output.shape)):
+            self.features, self.activation_bytes = measure(
+                self, self.image_shape, "check data.size and data.channels"
+            )
+        if self.spatial and len(shapes[0]) != 4:
+            raise UserError(
+                "this method needs a feature map, and the backbone returns a vector for each image: "
+                "remove its pooling and flattening, so that it returns [images, channels, height, width]"
+            )
+        height, width = shapes[0][2:] if self.spatial else (1, 1)
+        self.map_shape = (height, width, self.features // (height * width))
 
     @property
     def task_independent(self) -> bool:
@@ -78,19 +116,29 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor, how: Pass = FROZEN) -> Tensor:
         if not (self.mirror and how.statistics == "running"):
-            return self._run(images, how)
+            return self._run(images, how).flatten(1)
         last = images.movedim(1, -1)
         pairs = torch.stack([last, last.flip(2)], 1).flatten(0, 1).movedim(-1, 1)  # still task after task
         keys = None if how.keys is None else how.keys.repeat_interleave(2)
-        return self._run(pairs, replace(how, keys=keys)).unflatten(0, (-1, 2)).mean(1)
+        plain, flipped = self._run(pairs, replace(how, keys=keys)).unflatten(0, (-1, 2)).unbind(1)
+        # A flipped image's map is flipped back, so that each position keeps its part of the image.
+        return ((plain + (flipped.flip(2) if flipped.dim() == 4 else flipped)) / 2).flatten(1)
 
     def _run(self, images: Tensor, how: Pass) -> Tensor:
+        """[images, features], or a map [images, height, width, channels]"""
         try:
             with in_force(self.scope, how, len(images)):
                 features: Tensor = self.net(images)
         finally:
             for layer in self._caching:
                 layer.attention_bias_cache = {}  # type: ignore[assignment]
+        if features.dim() not in (2, 4):
+            raise UserError(
+                "a backbone returns [images, features] or [images, channels, height, width]; "
+                f"this one returns {list(features.shape)}"
+            )
+        if features.dim() == 4:
+            features = features.movedim(1, -1) if self.spatial else features.mean((2, 3))
         # A copy, since a CUDA graph writes its next output over this one.
         return features.to(torch.promote_types(features.dtype, torch.float32), copy=True)
 

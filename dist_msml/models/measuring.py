@@ -31,6 +31,4 @@ def measure(network: nn.Module, image_shape: tuple[int, ...], cure: str) -> Size
     finally:
         for hook in hooks:
             hook.remove()
-    if len(shape) != 2:
-        raise UserError(f"a backbone returns [images, features]; this one returns {list(shape)}")
     return Size(shape[1], max(2 * sum(sizes), 1))

@@ -61,6 +61,8 @@ class ResNet12(nn.Module):
     `dropout` is plain after the first two blocks, and drops squares of side `dropblock` after the last two.
     """
 
+    returns_map = False
+
     def __init__(
         self, channels: int, size: int, dropout: float, width: int | list[int] = 64, dropblock: int = 5
     ) -> None:
@@ -80,7 +82,8 @@ class ResNet12(nn.Module):
         self.blocks = nn.Sequential(*(Block(inputs, outputs, drop) for (inputs, outputs), drop in steps))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.blocks(images).mean((2, 3))
+        x: Tensor = self.blocks(images)
+        return x if self.returns_map else x.mean((2, 3))
 
     def published_names(self) -> list[dict[str, str]]:
         """Ours as RFS and FEAT spell them, and as Meta-Baseline does. Their convolutions have no bias."""

@@ -2,12 +2,11 @@
 
 import difflib
 import re
-from collections import OrderedDict
 from statistics import fmean
 from typing import Any
 
 import timm
-from torch import nn
+from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError, out_of_memory
 from dist_msml.models.weights import COUNTER, State, Weights, misplaced
@@ -15,6 +14,29 @@ from dist_msml.settings import DataSettings, ModelSettings
 
 #: The only tensors that tell some vision transformers from others.
 VIT_VARIANTS = re.compile(r"(cls|dist|reg|register)_token|norm_pre\.")
+
+
+class TimmNetwork(nn.Module):
+    """A model without its classifier, then dropout. A transformer's map is its grid of patch tokens."""
+
+    returns_map = False
+
+    def __init__(self, model: nn.Module, dropout: float) -> None:
+        super().__init__()
+        self.model, self.dropout = model, nn.Dropout(dropout)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.dropout(self._map(images) if self.returns_map else self.model(images))
+        return features
+
+    def _map(self, images: Tensor) -> Tensor:
+        if not (stages := getattr(self.model, "forward_intermediates", None)):
+            raise UserError(
+                f"this method needs a feature map, and timm gives none for {type(self.model).__name__}: "
+                "choose another model.backbone, such as resnet18"
+            )
+        last: Tensor = stages(images, indices=1, norm=True, output_fmt="NCHW", intermediates_only=True)[0]
+        return last
 
 
 class TimmModel:
@@ -61,7 +83,7 @@ class TimmModel:
         for layer in model.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0  # some drop parts of what all images share, such as position biases
-        return nn.Sequential(OrderedDict(model=model, dropout=nn.Dropout(settings.dropout)))
+        return TimmNetwork(model, settings.dropout)
 
     def _create(self, pretrained: bool, options: dict[str, Any]) -> nn.Module:
         try:

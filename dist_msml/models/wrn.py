@@ -21,6 +21,8 @@ class Block(nn.Module):
 class WideResNet(nn.Module):
     """Three groups of (depth - 4) / 6 blocks, with 16, 32 and 64 times `width` channels."""
 
+    returns_map = False
+
     def __init__(self, depth: int, width: int, channels: int, dropout: float) -> None:
         super().__init__()
         if depth < 10 or (depth - 4) % 6 or width < 1:
@@ -36,4 +38,5 @@ class WideResNet(nn.Module):
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.blocks(self.stem(images).relu_()).mean((2, 3))
+        x: Tensor = self.blocks(self.stem(images).relu_())
+        return x if self.returns_map else x.mean((2, 3))

@@ -56,6 +56,7 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
     _refuse_idle(key for key in changed if key.startswith(TRAINING_ONLY))
     # A learned head has the ways that it was trained with.
     method = build_method(settings.model_copy(update={"episode": original.episode}), pretrained=False)
+    _refuse_idle(key for key in changed if key.removeprefix("method.") in method.training_keys)
     weights, facts = load_tensors(folder.model)
     weights, fresh = upgraded_names(weights, method), method.state_dict()
     if not same:

@@ -159,6 +159,8 @@ class TrainSettings(ScheduleSettings):
     queries: Count | None = None
     turn_classes: bool = False
     backbone: Literal["none", "subset", "all"] = "subset"
+    optimizer: Literal["adam", "sgd"] = "adam"
+    weight_decay: NonNegativeFloat = 0.0
     lr: Rate = 1e-4
     method_lr: Rate | None = None
     head_lr: Rate = 0.01

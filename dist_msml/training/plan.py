@@ -123,7 +123,8 @@ def make_plan(settings: Settings, world: World) -> Plan:
         )
     _check_method(plan, world)
     if plan.pretrains:
-        pretraining_features(plan.method.backbone, settings.pretrain, settings.data)
+        with plan.method.backbone.pooled():
+            pretraining_features(plan.method.backbone, settings.pretrain, settings.data)
     compile_backbone(TaskRunner(plan.method, settings.data, world), settings.compile)
     return plan
 

@@ -117,13 +117,14 @@ class _Run:
     def _pretrain(self) -> None:
         job, settings, backbone = self.job, self.settings, self.method.backbone
         if self.plan.pretrains:
-            phase = Pretraining(
-                backbone, self.pool, settings.pretrain, settings.data, settings.seed, self.world
-            )
-            self._load(phase.update.model)
-            Loop(job, phase).run()
-            phase.update.model.zero_grad()
-            self._linear_probe()
+            with backbone.pooled():
+                phase = Pretraining(
+                    backbone, self.pool, settings.pretrain, settings.data, settings.seed, self.world
+                )
+                self._load(phase.update.model)
+                Loop(job, phase).run()
+                phase.update.model.zero_grad()
+                self._linear_probe()
             weights, facts = backbone.state_dict(prefix="backbone."), asdict(self.progress.provenance)
             facts |= {"data_hash": job.dataset.data_hash}
             self.world.from_leader(lambda: save_tensors(job.folder.pretrained, weights, facts))

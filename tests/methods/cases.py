@@ -28,6 +28,19 @@ METHODS = {
         "feature_length": 3.0,
     },
 }
+# Maps of 2 x 2 and 4 x 4 positions.
+MAPS = {"frn": {"model.options.pools": 3}, "relation": {"model.options.pools": 2}}
+META_TRAINED = {
+    "meta-baseline": {},
+    "r2d2": {"ridge": 2.0},
+    "matching": {"reads": 2},
+    "relation": {"width": 6},
+    "feat": {},
+    "frn": {},
+    "reptile": {"steps": 2, "step_size": 0.002, "train_steps": 3, "train_batch": 5},
+    "mtl": {"steps": 3},
+}
+METHODS |= {name: {"name": name, **keys} for name, keys in META_TRAINED.items()}
 NORMS = ["frozen", "support", "batch"]
 BACKBONES = {
     "conv4": {"model.backbone": "conv4", "model.options.width": 10, "model.options.hidden": 8},
@@ -59,6 +72,7 @@ def make(name, norm="support", backbone="conv4", values=(), dtype=torch.float64,
     common = {"data.size": SIZE, "data.channels": 1, "episode.ways": WAYS, "train.backbone": "all"}
     usual = {"step_size": 0.05} if "steps" in METHODS[name] else {}
     chosen = {f"method.{key}": value for key, value in (usual | METHODS[name] | method).items()}
+    common |= MAPS.get(name, {}) if backbone == "conv4" else {}
     built = build_method(
         from_values(common | BACKBONES[backbone] | chosen | {"model.norm": norm} | dict(values))
     )
@@ -97,8 +111,18 @@ def meta_loss(method, logits, answers):
     return sum(weight * loss for weight, loss in zip(method.stages.values(), losses, strict=True))
 
 
+def training_loss(method, tasks, answers):
+    """The method's own, as meta-training takes it."""
+    losses = method.losses(tasks, answers).by_stage.mean(1)
+    return sum(weight * loss for weight, loss in zip(method.stages.values(), losses, strict=True))
+
+
 def meta_gradients(method, logits, answers):
+    return gradients_of(method, meta_loss(method, logits, answers))
+
+
+def gradients_of(method, loss):
     """By name, for each parameter that the loss reaches."""
     method.zero_grad()
-    meta_loss(method, logits, answers).backward()
+    loss.backward()
     return {name: p.grad for name, p in method.named_parameters() if p.grad is not None}

@@ -9,7 +9,18 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_msml.methods import Tasks
-from tests.methods.cases import BACKBONES, METHODS, NORMS, batched, make, meta_gradients, meta_loss, sample
+from tests.methods.cases import (
+    BACKBONES,
+    META_TRAINED,
+    METHODS,
+    NORMS,
+    batched,
+    gradients_of,
+    make,
+    meta_gradients,
+    sample,
+    training_loss,
+)
 from tests.support import peak_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -18,6 +29,7 @@ CASES = [(name, "conv4") for name in METHODS] + [
     ("combined", "wrn"),
     ("combined", "foreign"),
     ("msml", "foreign"),
+    ("reptile", "foreign"),
 ]
 
 
@@ -62,9 +74,32 @@ def test_batched_equals_looped(name, backbone, norm):
     ]
     looped, together = torch.cat([batched(method, task) for task in alone], 1), batched(method, tasks)
     assert_close(together, looped)
-    assert_close(meta_gradients(method, together, answers), meta_gradients(method, looped, answers))
+    if name != "reptile":  # its gradient does not come through the logits
+        assert_close(meta_gradients(method, together, answers), meta_gradients(method, looped, answers))
     with torch.no_grad():
         assert_close(method(tasks, list(method.stages)), looped)
+
+
+@pytest.mark.parametrize("name", META_TRAINED)
+def test_a_methods_own_loss_is_the_mean_over_its_tasks(name, monkeypatch):
+    method, (tasks, answers) = make(name, values=DROPOUT), sample()
+    looped = (
+        sum(training_loss(method, *pair) for pair in zip(tasks.groups(), answers.split(1), strict=True)) / 2
+    )
+    monkeypatch.setattr(Tasks, "groups", lambda self: [self])  # as on a GPU
+    together = training_loss(method, tasks, answers)
+    assert_close(together, looped)
+    assert_close(gradients_of(method, together), gradients_of(method, looped))
+
+
+@pytest.mark.parametrize("ways", [3, 4])
+@pytest.mark.parametrize("name", META_TRAINED)
+@torch.no_grad()
+def test_adapting_once_gives_the_same_logits(name, ways):
+    method, (tasks, _) = make(name, "frozen"), sample(ways=ways)
+    support, query = (tasks.support, tasks.query) if name == "reptile" else method.backbone.embed(tasks)
+    assert method.independent_queries
+    assert_close(method.adapt_to_support(support, tasks.labels, ways)(query), batched(method, tasks)[0])
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -98,7 +133,7 @@ def test_dropout_follows_the_keys(name):
 def test_bf16_tracks_float32(name, backbone, norm):
     # With few features the class means are nearly dependent, and any rounding turns their polar factor.
     wide = {"model.options.hidden": 32} if backbone == "conv4" else {}
-    small = {"step_size": 0.01} if "steps" in METHODS[name] else {}
+    small = {"step_size": min(0.01, METHODS[name].get("step_size", 1))} if "steps" in METHODS[name] else {}
     method = make(name, norm, backbone, wide, torch.float32, **small).to(DEVICE)
     tasks, answers = sample(dtype=torch.float32, shots=4, device=DEVICE)
     exact = batched(method, tasks)
@@ -106,7 +141,12 @@ def test_bf16_tracks_float32(name, backbone, norm):
         rounded = batched(method, tasks)
     assert rounded.dtype == torch.float32
     assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
-    gradients = [flat(meta_gradients(method, logits, answers)) for logits in (exact, rounded)]
+    if name in META_TRAINED:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = training_loss(method, tasks, answers)
+        gradients = [flat(gradients_of(method, one)) for one in (training_loss(method, tasks, answers), loss)]
+    else:
+        gradients = [flat(meta_gradients(method, logits, answers)) for logits in (exact, rounded)]
     assert torch.cosine_similarity(*gradients, dim=0) > 0.9
 
 
@@ -121,18 +161,19 @@ def test_inner_gradients_stay_away_from_parameters(name):
     with torch.no_grad():
         assert not method(tasks, list(method.stages)).requires_grad
         assert all(isinstance(value, float) for value in method.diagnostics(tasks).values())
-    logits = method(tasks, list(method.stages))
+    loss = training_loss(method, tasks, answers)
     assert not calls and all(parameter.grad is None for parameter in method.parameters())
     assert_close(method.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
-    meta_loss(method, logits, answers).backward()
+    loss.backward()
     assert len(calls) == len(set(calls)) > 0
 
 
-@pytest.mark.parametrize("name", ["msml", "anil", "metasgd", "fomaml", "combined"])
+@pytest.mark.parametrize("name", ["msml", "anil", "metasgd", "fomaml", "combined", "reptile"])
 @torch.no_grad()
 def test_evaluation_memory_is_flat_in_steps(name):
-    method, (tasks, _) = make(name, steps=12, stages=None), sample()
+    one_stage = {"stages": None} if "stages" in METHODS[name] else {}
+    method, (tasks, _) = make(name, steps=12, **one_stage), sample()
     few = peak_bytes(lambda: batched(method, tasks, [3]))
     assert peak_bytes(lambda: [batched(method, tasks, [steps]).tolist() for steps in (3, 12, 3)]) < 1.02 * few
 
@@ -145,17 +186,18 @@ class Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("backbone", BACKBONES)
-def test_off_the_cpu_a_step_is_one_batch_and_never_waits(backbone):
+@pytest.mark.parametrize(
+    ("name", "backbone"),
+    [("combined", backbone) for backbone in BACKBONES] + [(name, "conv4") for name in META_TRAINED],
+)
+def test_off_the_cpu_a_step_is_one_batch_and_never_waits(name, backbone):
     """The meta device has no values, so reading one, or mixing in a CPU tensor, raises."""
-    method, counts = (
-        make("combined", "support", backbone, DROPOUT, torch.float32, retract=True).to("meta"),
-        [],
-    )
+    options = {"retract": True} if name == "combined" else {}
+    method, counts = make(name, "support", backbone, DROPOUT, torch.float32, **options).to("meta"), []
     for count in (2, 2, 5):
         tasks, answers = sample(count, dtype=torch.float32, device="meta")
         with Operations() as operations:
-            meta_gradients(method, method(tasks, [1, 2]), answers)
+            gradients_of(method, training_loss(method, tasks, answers))
         counts.append(operations.count)
     assert counts[1] == counts[2]
 

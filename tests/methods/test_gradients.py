@@ -8,12 +8,27 @@ from torch import nn
 from torch.testing import assert_close
 
 from dist_msml.models.transforms.power import signed_power
-from tests.methods.cases import NORMS, WAYS, batched, make, meta_gradients, meta_loss, sample
+from tests.methods.cases import (
+    META_TRAINED,
+    NORMS,
+    WAYS,
+    batched,
+    gradients_of,
+    make,
+    meta_gradients,
+    meta_loss,
+    sample,
+    training_loss,
+)
 
 
-def check_finite_differences(method, tasks, answers):
+def query_loss(method, tasks, answers):
+    return meta_loss(method, batched(method, tasks), answers)
+
+
+def check_finite_differences(method, tasks, answers, loss=query_loss):
     """Along a random direction in each parameter; returns the names of those with a gradient."""
-    gradients = meta_gradients(method, batched(method, tasks), answers)
+    gradients = gradients_of(method, loss(method, tasks, answers))
     generator, step = torch.Generator().manual_seed(0), 1e-7
     for name, parameter in method.named_parameters():
         if not parameter.requires_grad:
@@ -25,7 +40,7 @@ def check_finite_differences(method, tasks, answers):
         with torch.no_grad():
             for sign in (1, -1):
                 parameter.copy_(start + sign * step * direction)
-                losses.append(meta_loss(method, batched(method, tasks), answers))
+                losses.append(loss(method, tasks, answers))
             parameter.copy_(start)
         found = float((gradients.get(name, 0.0) * direction).sum())
         assert found == pytest.approx(float(losses[0] - losses[1]) / (2 * step), rel=1e-5, abs=1e-7), name
@@ -59,6 +74,14 @@ def test_both_papers_together_match_finite_differences(trained):
         "step_sizes.head",
     }
     assert ("backbone.net.blocks.1.weight" in moved) == (trained == "all")
+
+
+@pytest.mark.parametrize("name", [name for name in META_TRAINED if name != "reptile"])
+def test_a_methods_own_loss_matches_finite_differences(name):
+    method = make(name, values={"model.dropout": 0.2})
+    moved = check_finite_differences(method, *sample(1), training_loss)
+    own = {key for key, _ in method.named_parameters() if not key.startswith("backbone.")}
+    assert moved >= own | {"backbone.net.blocks.0.weight"}
 
 
 @pytest.mark.parametrize("name", ["msml", "anil"])

@@ -2,16 +2,23 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import dist_msml
+from dist_msml.core.errors import UserError
 from dist_msml.methods import build_method
+from dist_msml.runs.trained import load_trained
 from dist_msml.settings.recipes import load_settings, recipe_names
 from dist_msml.training.run import train
-from tests.support import ROOT, last_weights, metrics, tiny_run
+from tests.methods.cases import META_TRAINED, METHODS
+from tests.support import ROOT, assert_same_weights, evaluate, last_weights, metrics, tiny_run
 
 RECIPES = [name for name in recipe_names() if re.match("metasgd|maml|fomaml|anil|protonet", name)]
 MATCHING = f"method.name={ROOT}/examples/matching.py:Matching"
+MAP = ["model.options.pools=3"]
 STRIDED = f"model.backbone={ROOT}/examples/strided.py:strided"
 
 
@@ -56,3 +63,55 @@ def test_metasgd_trains_its_step_sizes_and_keeps_its_head_on_the_manifold(tmp_pa
     assert weights["step_sizes.backbone"].std() > 1e-4 and weights["prior_weight"] != 1
     torch.testing.assert_close(weights["weight"].T @ weights["weight"], torch.eye(5))
     assert logged["adapted_manifold_distance"] < 1e-5 and logged["adaptation"] > 0
+
+
+@pytest.mark.parametrize("name", META_TRAINED)
+def test_a_meta_trained_method_has_a_recipe_that_fills_eight_ranks(name):
+    settings = load_settings(f"{name.replace('-', '_')}_mini")
+    assert settings.method.name == name and settings.train.tasks_per_step >= 8
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    tiny_run(folder, *MAP, "method.name=protonet", "train.steps=0", "eval.episodes=2")
+    return folder
+
+
+@pytest.mark.parametrize("name", META_TRAINED)
+def test_a_meta_trained_method_trains_scores_again_and_predicts(tmp_path, pretrained, name):
+    keys = [f"method.{key}={value}" for key, value in METHODS[name].items()]
+    brief = ["train.steps=2", "train.tasks_per_step=2", "eval.episodes=4", "eval.val_episodes=2"]
+    results = tiny_run(tmp_path, *MAP, *keys, *brief, f"pretrain.reuse={pretrained}")
+    assert not results["transductive"] and evaluate(tmp_path)["accuracy"] == results["accuracy"]
+    start, end = load_file(pretrained / "pretrained.safetensors"), last_weights(tmp_path)
+    assert not torch.equal(*(weights["backbone.net.blocks.0.weight"] for weights in (start, end)))
+    images = list(np.random.default_rng(0).integers(0, 256, (7, 16, 16), np.uint8))
+    classifier = dist_msml.load(tmp_path).adapt(images[:5], [0, 0, 1, 2, 2])
+    together = classifier.probabilities(images[5:])
+    np.testing.assert_allclose(classifier.probabilities(images[5:6]), together[:1], atol=1e-5)
+    for key in load_trained(tmp_path).method.training_keys:
+        with pytest.raises(UserError, match=f"method.{key}: only training uses this"):
+            evaluate(tmp_path, f"method.{key}={7 if key.startswith('train_') else 0.25}")
+
+
+def test_a_spatial_method_pretrains_as_any_other(tmp_path, pretrained):
+    tiny_run(tmp_path, *MAP, "method.name=frn", "train.steps=0", "eval.episodes=2")
+    ours, theirs = (load_file(folder / "pretrained.safetensors") for folder in (tmp_path, pretrained))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    pooled = evaluate(tmp_path, "method.name=protonet")
+    assert pooled["accuracy"] == evaluate(pretrained)["accuracy"]
+
+
+def test_frozen_features_train_as_images_do_under_a_methods_own_dropout(tmp_path):
+    frozen = [
+        "method.name=feat",
+        "pretrain.epochs=0",
+        "train.backbone=none",
+        "model.dropout=0",
+        "train.steps=2",
+    ]
+    frozen += ["train.optimizer=sgd", "eval.episodes=2", "eval.val_episodes=2"]
+    tiny_run(tmp_path / "features", *frozen, "train.augment.rotate=0")
+    tiny_run(tmp_path / "images", *frozen, "train.augment.rotate=1e-9")
+    assert_same_weights(tmp_path / "features", tmp_path / "images", atol=1e-5)

@@ -16,6 +16,7 @@ WHOLE_NETWORK = (
     "method.feature_length=None",
 )
 ONE_STEP = ("method.steps=1", "method.geometry=euclidean")
+OWN_LOSS = (*NO_PRETRAINING, "train.tasks_per_step=1", "train.optimizer=sgd", "train.lr=0.001")
 CASES = {
     # Small batches: over 200 glyphs, PyTorch's own batch statistics on a CPU are good to only 1e-4.
     "both_phases": (
@@ -81,6 +82,13 @@ CASES = {
     "weighted": (*WHOLE_NETWORK, *ONE_STEP, "method.learn_step_size=true", "method.prior_weight=1-alpha"),
     "maml": (*WHOLE_NETWORK, *ONE_STEP, "model.norm=batch"),
     "fomaml": (*WHOLE_NETWORK, *ONE_STEP, "method.second_order=false"),
+    # Methods with losses or optimizers of their own. All but Reptile have their images dealt over the ranks.
+    "feat": (*OWN_LOSS, "method.name=feat", "method.contrastive_weight=0.5"),
+    "frn": (*OWN_LOSS, "method.name=frn", "model.options.pools=3", "train.micro_batch=4"),
+    "relation": (*OWN_LOSS, "method.name=relation", "method.width=4", "model.norm=support"),
+    "matching": (*OWN_LOSS, "method.name=matching", "method.reads=2"),
+    "reptile": (*NO_PRETRAINING, "method.name=reptile", "method.steps=2", "method.train_steps=3"),
+    "mtl": (*NO_PRETRAINING, "method.name=mtl", "method.steps=3", "train.tasks_per_step=1"),
 }
 
 

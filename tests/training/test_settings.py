@@ -116,7 +116,9 @@ def test_validation_classes_cannot_be_both_trained_on_and_scored():
 
 
 def test_the_manual_lists_every_setting():
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "heads.md"))
+    page = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("settings.md", "heads.md", "meta-trained.md")
+    )
     shared = {key.replace("pretrain.", "train.") for key in known_keys() if ".augment." in key}
     own = [key for kind in METHODS.values() for key in known_keys(kind.settings_type, "method.")]
     missing = [key for key in [*known_keys(), *own] if f"`{key}`" not in page and ".augment." not in key]

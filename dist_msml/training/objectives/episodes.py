@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_msml.core.streams import Stream, uniforms
@@ -18,7 +17,7 @@ from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.sharing import Deal
-from dist_msml.methods import Method
+from dist_msml.methods import Losses, Method
 from dist_msml.models.trainable import choose_trainable
 from dist_msml.settings import DataSettings, EpisodeSettings, TrainSettings
 from dist_msml.training.dealt_tasks import DealtTasks
@@ -60,7 +59,7 @@ class MetaTraining(Phase):
         self.world, self.check_stop = world, check_stop
         self.steps, self.tasks, self.ways = settings.steps, settings.tasks_per_step, shape.ways
         self.consumes = ("tasks", self.tasks)
-        self.cures = ["a lower train.lr", *method.cures_for_divergence()]
+        self.cures = [f"a lower {method.learning_rate_key}", *method.cures_for_divergence()]
         self.episodes = Episodes(pool.counts, shape, seed, Stream.TRAIN)
         self.stage_weights = torch.tensor(list(method.stages.values()), device=world.device)
         choose_trainable(method.backbone, settings.backbone)
@@ -113,21 +112,23 @@ class MetaTraining(Phase):
     def _parts(self, inputs: Tensor, piece: Piece) -> list[Part]:
         if piece.deal is None:
             return [partial(self._whole_tasks, inputs, piece)]
-        heads = partial(self._heads, piece.draw.labels[piece.deal.heads])
+        heads = partial(self._heads, piece, piece.deal.heads)
         return DealtTasks(
             self.runner, piece.deal, self.division, *self.augmented(inputs, piece), heads, self.update.metrics
         ).parts()
 
-    def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, np.ndarray | None]:
+    def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, np.ndarray]:
         """This rank's inputs [images, ...] with their classes rotated, and their draws [images, DRAWS]."""
-        if self.runner.on_features:
-            return inputs, None
         tasks, draw, deal, _ = piece
         own = deal.own if deal else np.concatenate
         if self.settings.turn_classes:
             inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
-        noise = uniforms(self.seed, Stream.TRAIN_NOISE, tasks, self.episodes.images, DRAWS)
-        return inputs, own(np.take_along_axis(noise, draw.places[..., None], 1))
+        return inputs, own(self._noise(piece))
+
+    def _noise(self, piece: Piece) -> np.ndarray:
+        """[tasks, images, DRAWS]"""
+        noise = uniforms(self.seed, Stream.TRAIN_NOISE, piece.tasks, self.episodes.images, DRAWS)
+        return np.take_along_axis(noise, piece.draw.places[..., None], 1)
 
     def _episodes(self, tasks: range) -> Sequence[int]:
         fixed = self.settings.fixed_tasks
@@ -142,18 +143,14 @@ class MetaTraining(Phase):
     def _whole_tasks(self, inputs: Tensor, piece: Piece) -> Tensor:
         (inputs, noise), (labels, answers) = self.augmented(inputs, piece), self._labels(piece.draw.labels)
         shape = piece.draw.rows.shape
-        noise = None if noise is None else noise.reshape(*shape, DRAWS)
-        logits = self.runner(inputs.unflatten(0, shape), labels, self.ways, list(self.method.stages), noise)
-        return self._metrics(logits, answers)
+        inputs, noise = inputs.unflatten(0, shape), noise.reshape(*shape, DRAWS)
+        return self._metrics(self.runner.losses(inputs, labels, answers, self.ways, noise))
 
-    def _heads(self, labels: np.ndarray, features: Tensor) -> Tensor:
-        known, answers = self._labels(labels)
-        return self._metrics(
-            self.runner.classify(features, known, self.ways, list(self.method.stages)), answers
-        )
+    def _heads(self, piece: Piece, mine: slice, features: Tensor) -> Tensor:
+        (labels, answers), noise = self._labels(piece.draw.labels[mine]), self._noise(piece)[mine]
+        return self._metrics(self.runner.feature_losses(features, labels, answers, self.ways, noise))
 
-    def _metrics(self, logits: Tensor, answers: Tensor) -> Tensor:
-        """logits [stages, tasks, q, n] -> these tasks' share of the step's loss, accuracy and stage losses"""
-        losses = F.cross_entropy(logits.movedim(-1, 1), answers.expand(logits.shape[:-1]), reduction="none")
-        losses, correct = losses.mean(2).sum(1), (logits[-1].argmax(-1) == answers).float().mean(1).sum()
+    def _metrics(self, found: Losses) -> Tensor:
+        """These tasks' share of the step's loss, accuracy and stage losses."""
+        losses, correct = found.by_stage.sum(1), found.accuracy.sum()
         return torch.cat([torch.stack([(losses * self.stage_weights).sum(), correct]), losses]) / self.tasks
