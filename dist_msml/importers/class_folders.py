@@ -113,18 +113,28 @@ def _add_classes(found: Found, split: str | None, folders: Files, reading: Readi
     for folder, blobs in folders.items():
         for level in range(1, len(folder)):
             if folder[:level] in folders:
-                raise UserError(
-                    f"'{'/'.join(folder[:level])}' holds images, and so does '{'/'.join(folder)}' inside it. "
-                    f"Say which is the class: --class-level {level} for the outer folder, "
-                    f"or --class-level {len(folder)} for the inner one. "
-                    f"To leave the inner one out, add --ignore {shlex.quote(folder[level])}."
-                )
+                raise UserError(_two_levels(folder, level, folders))
         found.add(split, "/".join(folder), blobs, origin)
         if len(folder) > 1 and not found.notes:
             found.notes.append(
                 f"Each innermost folder, such as '{'/'.join(folder)}', is a class. "
                 "To join them by the name of one level of folders, use --class-level."
             )
+
+
+def _two_levels(folder: Folder, level: int, folders: Files) -> str:
+    """The ways to read `folder` and the one at `level` that holds it, which both have images."""
+    depth = len(folder)
+    several = len({other[depth - 1] for other in folders if len(other) >= depth}) > 1
+    deeper = f", or --class-level {depth} for the inner one" * several
+    # By its name alone, --ignore would also leave out a class of that name.
+    named_twice = any(folder[level] in other[:level] for other in folders)
+    inner = "/".join(folder[0 if named_twice else level : level + 1])
+    return (
+        f"'{'/'.join(folder[:level])}' holds images, and so does '{'/'.join(folder)}' inside it. "
+        f"Say which is the class: --class-level {level} for the outer folder{deeper}. "
+        f"To leave the inner one out, add --ignore {shlex.quote(inner)}."
+    )
 
 
 def _is_no_class(folder: Folder, depth: int, folders: Files, reading: Reading) -> bool:

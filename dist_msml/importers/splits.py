@@ -97,9 +97,11 @@ def split_sizes(count: int, fractions: Sequence[float]) -> dict[str, int]:
     """Classes for each split: its fraction, but at least five, or an equal share if there are too few."""
     shares = {split: f / sum(fractions) for split, f in zip(SPLITS, fractions, strict=True) if f}
     floor = min(USUAL_WAYS, count // len(shares))
+    if count < 2:
+        raise UserError(f"found {count} class, and a task needs at least 2. Add images of other classes.")
     if floor < 2:
         raise UserError(
-            f"found {count} {'class' if count == 1 else 'classes'}. Each split ({', '.join(shares)}) needs "
+            f"found {count} classes. Each split ({', '.join(shares)}) needs "
             f"at least 2 of its own, and {USUAL_WAYS} for {USUAL_WAYS}-way episodes. With so few, use them "
             "with `predict`, or keep them all for testing with --fractions 0 0 1."
         )

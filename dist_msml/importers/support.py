@@ -1,14 +1,17 @@
 """The labelled images that a classifier is adapted to, read as `prepare` reads a source."""
 
+import argparse
 import os
+import shlex
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from dist_msml.core.errors import UserError, say, some
 from dist_msml.data.blobs import Blob, Spool
 from dist_msml.importers.detect import read_source
-from dist_msml.importers.reading import Reading
+from dist_msml.importers.reading import Reading, add_reading_options
 
 
 def read_support(source: Path, reading: Reading | None = None) -> dict[str, list[Blob]]:
@@ -33,3 +36,19 @@ def read_support(source: Path, reading: Reading | None = None) -> dict[str, list
             images = (blob if blob.size is None else blob._replace(content=blob.read()) for blob in c.images)
             classes.setdefault(c.name, []).extend(images)
     return classes
+
+
+def read_with_options(source: Path, options: str | Sequence[str]) -> dict[str, list[Blob]]:
+    """For the Python API, which takes the options that a message advises just as they are written."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    add_reading_options(parser)
+    try:
+        parsed = parser.parse_args(shlex.split(options) if isinstance(options, str) else options)
+    except (argparse.ArgumentError, ValueError) as error:
+        raise UserError(f"options: {error}") from None
+    try:
+        return read_support(source, Reading.take(vars(parsed)))
+    except UserError as error:
+        if " --" not in str(error):
+            raise
+        raise UserError(f'{error}\nIn Python, give an option as adapt(folder, options="--...").') from None

@@ -19,7 +19,7 @@ from dist_msml.data.pool import to_device
 from dist_msml.evaluation.features import images_at_once
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.scoring import NotFiniteError
-from dist_msml.importers.support import read_support
+from dist_msml.importers.support import read_with_options
 from dist_msml.inference.balanced import BalancedTasks, balanced_tasks, most_images
 from dist_msml.inference.inputs import Picture, as_list, read_pictures
 from dist_msml.inference.opening import ANYWHERE, open_method
@@ -61,8 +61,17 @@ class Learner:
         self,
         support: str | Path | Mapping[Label, Iterable[Picture]] | Iterable[Picture],
         labels: Iterable[Label] | None = None,
+        *,
+        options: str | Sequence[str] = (),
     ) -> "Classifier":
-        """Learn from a folder of class folders, from {label: images}, or from images and their labels."""
+        """Learn from a folder of class folders, from {label: images}, or from images and their labels.
+
+        `options` say how to read a folder, as on the command line: "--label-column breed".
+        """
+        if isinstance(support, str | os.PathLike) and labels is None:
+            support = read_with_options(Path(support).expanduser(), options)
+        elif options:
+            raise UserError("options say how to read a folder, and these images have their labels")
         classes = _by_class(support, labels)
         pictures = [picture for images in classes.values() for picture in images]
         counts = np.array([len(images) for images in classes.values()])
@@ -199,8 +208,6 @@ def _by_class(support: Picture, labels: Iterable[Label] | None) -> dict[Label, l
         if len(images) != len(names):
             raise UserError(f"there are {len(images)} images and {len(names)} labels")
         groups = [(label, [image]) for label, image in zip(names, images, strict=True)]
-    elif isinstance(support, str | os.PathLike):
-        groups = list(read_support(Path(support).expanduser()).items())
     elif isinstance(support, Mapping):
         groups = [(label, as_list(images)) for label, images in support.items()]
     else:

@@ -88,7 +88,7 @@ class InnerLoopMethod(Method):
             "method.learn_step_size=false with a lower method.step_size": method.learn_step_size,
             "a lower method.step_size": not method.learn_step_size,
             "method.feature_length=10": not (method.feature_length or method.feature_limit),
-            "method.retract=true": not method.retract,
+            "method.retract=true": method.geometry == "stiefel" and not method.retract,
         }
         return [cure for cure, applies in cures.items() if applies]
 

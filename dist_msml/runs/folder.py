@@ -66,6 +66,12 @@ class RunFolder:
     def write_config(self, settings: Settings) -> None:
         write_text(self.config, to_yaml(settings.model_dump()))
 
+    def has_settings(self) -> bool:
+        """Whether there is a config.yaml, and it is a run's and not the user's own."""
+        return self.config.is_file() and (
+            self.metrics.is_file() or _as_a_run_writes_it(self.config.read_bytes())
+        )
+
     def _check(self, settings: Settings) -> None:
         records = (
             self.metrics,

@@ -159,12 +159,15 @@ def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     check_episodes(dataset, needs)
     dataset.verify(dataset.splits)
     pretrain = settings.pretrain
-    batch = min(pretrain.batch, sum(entry.count for split in training for entry in dataset.classes(split)))
+    images = sum(entry.count for split in training for entry in dataset.classes(split))
+    batch = min(pretrain.batch, images)
     least = 2 if pretrain.ghost_batch else max(2, world.size) * pretrain.parts
     if pretrain.epochs and not pretrain.reuse and batch < least:
+        parts = batch // max(2, world.size)
+        cures = [*[f"pretrain.batch={least}"] * (images >= least), *[f"pretrain.parts={parts}"] * (parts > 0)]
         raise UserError(
             f"a pretraining batch of {batch} images in {pretrain.parts} part(s) is too small for "
-            f"{world.size} rank(s): raise pretrain.batch, or lower pretrain.parts"
+            f"{world.size} rank(s): set {' or '.join(cures or ['pretrain.epochs=0'])}"
         )
 
 
@@ -175,4 +178,5 @@ def _check_method(plan: Plan, world: World) -> None:
     if method.fixed_ways not in (None, settings.train_episode.ways):
         raise UserError(f"what this method learns fits {method.fixed_ways} ways only: set train.ways=None")
     if settings.train.steps and not any(parameter.requires_grad for parameter in method.parameters()):
-        raise UserError("nothing would be trained: set train.steps=0, or train.backbone=all")
+        other = ", or train.backbone=all" * bool(list(method.backbone.parameters()))
+        raise UserError(f"nothing would be trained: set train.steps=0{other}")

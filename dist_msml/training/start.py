@@ -91,7 +91,7 @@ def _reused_backbone(plan: Plan, source: RunFolder) -> tuple[dict[str, Tensor], 
 
 def _check_preprocessing(source: RunFolder, data: DataSettings, keys: Sequence[str]) -> None:
     """Weights fit images of any size and brightness, and are much worse on those that they did not meet."""
-    if not source.metrics.is_file():  # the weights have been copied out of their run
+    if not source.has_settings():  # the weights have been copied out of their run
         return
     theirs = source.settings().data
     if wrong := [
