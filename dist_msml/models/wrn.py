@@ -19,16 +19,23 @@ class Block(nn.Module):
 
 
 class WideResNet(nn.Module):
-    """Three groups of (depth - 4) / 6 blocks, with 16, 32 and 64 times `width` channels."""
+    """Three groups of (depth - 4) / 6 blocks, with 16, 32 and 64 times `width` channels.
+
+    With `features`, a last 1x1 convolution widens each position to so many channels before they are averaged.
+    """
 
     returns_map = False
 
-    def __init__(self, depth: int, width: int, channels: int, dropout: float) -> None:
+    def __init__(
+        self, depth: int, width: int, channels: int, dropout: float, features: int | None = None
+    ) -> None:
         super().__init__()
         if depth < 10 or (depth - 4) % 6 or width < 1:
             raise UserError(
                 f"wrn-{depth}-{width}: the depth is one of 10, 16, 22, 28, ..., the width 1 or more"
             )
+        if features is not None and not (isinstance(features, int) and features > 0):
+            raise UserError(f"wrn-{depth}-{width}: model.options.features is a positive whole number")
         self.stem = ConvNorm(channels, 16)
         blocks, inputs = [], 16
         for outputs in (16 * width, 32 * width, 64 * width):
@@ -36,7 +43,9 @@ class WideResNet(nn.Module):
                 blocks.append(Block(inputs, outputs, 1 if index else 2, dropout))
                 inputs = outputs
         self.blocks = nn.Sequential(*blocks)
+        self.widening = ConvNorm(inputs, features, kernel=1) if features else None
 
     def forward(self, images: Tensor) -> Tensor:
         x: Tensor = self.blocks(self.stem(images).relu_())
+        x = self.widening(x).relu_() if self.widening else x
         return x if self.returns_map else x.mean((2, 3))
