@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024) for filters that a batch norm follows.
 
-PyTorch's own takes only matrices, and computes in bf16, which most CPUs emulate very slowly.
+PyTorch's own takes only matrices, and always computes in bf16, which most CPUs emulate very slowly.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,8 @@ class Muon(torch.optim.Optimizer):
         for weight in self.shares[self.world.rank].parameters:
             assert weight.grad is not None
             direction = weight.grad.add(self.state[weight]["momentum_buffer"], alpha=MOMENTUM).movedim(1, -1)
-            move = even_out(direction.flatten(1)).reshape(direction.shape).movedim(-1, 1)
+            with self.world.autocast():
+                move = even_out(direction.flatten(1)).reshape(direction.shape).movedim(-1, 1)
             weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(move, alpha=group["lr"])
         if self.world.size > 1:
             self._exchange(group["params"][0].new_zeros(max(share.size for share in self.shares)))
