@@ -17,6 +17,7 @@ class Stream(IntEnum):
     PRETRAIN_NOISE = 5
     CALIBRATION = 6
     TURNS = 7
+    RELATED = 8
 
 
 def uniforms(seed: int, stream: Stream, indices: Sequence[int], *shape: int) -> np.ndarray:

@@ -44,6 +44,11 @@ class Dataset:
             return list(stored)
         return [_rotated(c, degrees) for c in stored for degrees in (0, 90, 180, 270)]
 
+    def families(self, split: str) -> list[tuple[str, int]]:
+        """For each of `classes`, its outer folder, such as an alphabet, and its rotation."""
+        outer = [c.name.rpartition("/")[0] for c in self._split(split).classes]
+        return [(folder, turn) for folder in outer for turn in range(4 if self.rotated else 1)]
+
     def stored_classes(self, split: str) -> list[ImageClass]:
         """The classes of `split`, without their rotations."""
         return self._split(split).classes

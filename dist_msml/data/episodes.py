@@ -89,6 +89,28 @@ class Episodes:
         return shares, more
 
 
+class RelatedEpisodes(Episodes):
+    """A `share` of the episodes take their classes from as few families as they can, such as one alphabet."""
+
+    def __init__(
+        self, counts: np.ndarray, shape: EpisodeSettings, seed: int, families: Sequence[Any], share: float
+    ) -> None:
+        super().__init__(counts, shape, seed, Stream.TRAIN)
+        numbers = {family: number for number, family in enumerate(dict.fromkeys(families))}
+        self.families, self.share = np.array([numbers[family] for family in families]), share
+
+    def _uniforms(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        classes, picks, lots = super()._uniforms(indices)
+        draws = uniforms(self.seed, Stream.RELATED, indices, 2 * len(self.counts) + 1)
+        for row in np.flatnonzero(draws[:, 0] < self.share):
+            by_class, by_family = draws[row, 1:].reshape(2, -1)
+            # A family comes as early as its earliest class, so every class is about equally likely.
+            order = np.ones_like(by_family)
+            np.minimum.at(order, self.families, by_family)
+            classes[row] = np.lexsort((by_class, order[self.families]))[: self.shape.ways]
+        return classes, picks, lots
+
+
 def _apportion(shares: np.ndarray, room: np.ndarray, total: int) -> np.ndarray:
     """Whole numbers [episodes, ways] that sum to `total`. What a class has no `room` for goes to the rest."""
     shares, full = shares + 1e-12, np.zeros(shares.shape, bool)

@@ -42,6 +42,7 @@ class Pool:
             for split in splits
         ]
         self.counts = np.array([entry.count for split in splits for entry in dataset.classes(split)])
+        self.families = [family for split in splits for family in dataset.families(split)]
         self.shape = (data.resize, data.resize, data.channels)
         self.row_bytes = int(np.prod(self.shape))
         self.budget, self.device = budget, device

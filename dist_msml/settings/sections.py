@@ -158,6 +158,7 @@ class TrainSettings(ScheduleSettings):
     ways: Annotated[int, Field(ge=2)] | None = None
     queries: Count | None = None
     turn_classes: bool = False
+    related: Annotated[float, Field(ge=0, le=1)] = 0.0
     backbone: Literal["none", "subset", "all"] = "subset"
     optimizer: Literal["adam", "sgd"] = "adam"
     weight_decay: NonNegativeFloat = 0.0

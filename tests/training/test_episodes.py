@@ -8,7 +8,7 @@ from dist_msml.core.streams import Stream, choose, uniforms
 from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, Transform, turn
 from dist_msml.data.dataset import open_dataset
-from dist_msml.data.episodes import Episodes
+from dist_msml.data.episodes import Episodes, RelatedEpisodes
 from dist_msml.data.pool import Pool
 from dist_msml.settings import AugmentSettings, DataSettings, EpisodeSettings
 
@@ -36,6 +36,18 @@ def test_an_episode_has_distinct_images_of_distinct_classes(ways, shots, queries
     for rows, labels, _ in zip(*episodes.draw(range(10)), strict=True):
         assert len(set(rows)) == ways * (shots + queries)
         assert len(set(owner[rows])) == len(set(zip(owner[rows], labels, strict=True))) == ways
+
+
+@pytest.mark.parametrize(("ways", "fewest"), [(5, 1), (12, 2)])
+def test_a_share_of_the_tasks_is_drawn_from_related_classes(ways, fewest):
+    counts, shape, families = np.full(200, 4), EpisodeSettings(ways=ways, queries=1), np.arange(200) % 25
+    classes = RelatedEpisodes(counts, shape, 0, families, 0.25).draw(range(800)).rows[:, :ways] // 4
+    ordinary = Episodes(counts, shape, 0, Stream.TRAIN).draw(range(800)).rows[:, :ways] // 4
+    related = np.array([len(set(row)) == fewest for row in families[classes]])
+    assert 160 < related.sum() < 240
+    assert all(len(set(row)) == ways for row in classes)
+    assert set(families[classes[related]].ravel()) == set(families)
+    assert (classes[~related] == ordinary[~related]).all()
 
 
 def test_every_ordered_choice_is_equally_likely():

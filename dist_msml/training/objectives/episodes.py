@@ -12,7 +12,7 @@ from torch import Tensor
 from dist_msml.core.streams import Stream, uniforms
 from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, PLAIN, turn
-from dist_msml.data.episodes import Draw, Episodes
+from dist_msml.data.episodes import Draw, Episodes, RelatedEpisodes
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
 from dist_msml.evaluation.runner import TaskRunner
@@ -61,6 +61,8 @@ class MetaTraining(Phase):
         self.consumes = ("tasks", self.tasks)
         self.cures = [f"a lower {method.learning_rate_key}", *method.cures_for_divergence()]
         self.episodes = Episodes(pool.counts, shape, seed, Stream.TRAIN)
+        if settings.related:
+            self.episodes = RelatedEpisodes(pool.counts, shape, seed, pool.families, settings.related)
         self.stage_weights = torch.tensor(list(method.stages.values()), device=world.device)
         choose_trainable(method.backbone, settings.backbone)
         self.runner = training_runner(method, settings, data, world)
