@@ -54,6 +54,7 @@ EXTRAS = [
     [timing("commands", "usage")],
     [timing("streaming", "")],
     [timing("heads", "")],
+    [timing("ranks", "")],
     [Job("communication", "benchmarks.communication")],
 ]
 

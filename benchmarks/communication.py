@@ -8,7 +8,9 @@ are a model, not a measurement: the constants below are assumptions about H100s 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ FLOPS = {torch.bfloat16: 500e12, torch.float32: 50e12, torch.float64: 30e12}
 MEMORY_BYTES, MEMORY_SPEED = 80e9, 2.5e12
 KERNEL_SECONDS, LAUNCH_SECONDS = 2e-6, 10e-6  # the least that an operation takes the GPU, and its host
 LINK_SECONDS, LINK_SPEED = 30e-6, 300e9  # the least that a collective takes, and a ring's bytes a second
+INNER_STEP_SECONDS = 10e-6  # in the Triton kernel, forward and again backward
 FLAG_SECONDS = 300e-6  # the hosts agree on whether to stop
 
 
@@ -43,11 +46,14 @@ class Timeline(TorchDispatchMode):
     def restart(self) -> None:
         self.host = self.gpu = self.link = 0.0
         self.messages: list[Message] = []
-        self.launches = 0
 
     @property
     def collectives(self) -> int:
         return len(self.messages) + 1  # the hosts' flag
+
+    @property
+    def seconds(self) -> float:
+        return max(self.host, self.gpu)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
@@ -56,10 +62,11 @@ class Timeline(TorchDispatchMode):
             count = flop_registry.get(operation.overloadpacket)
             arithmetic = count(*args, **kwargs or {}, out_val=result) / FLOPS[args[0].dtype] if count else 0
             traffic = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors) / MEMORY_SPEED
-            self.gpu += max(KERNEL_SECONDS, arithmetic, traffic)
-            self.host += LAUNCH_SECONDS
-            self.launches += 1
+            self.launch(max(KERNEL_SECONDS, arithmetic, traffic))
         return result
+
+    def launch(self, seconds: float) -> None:
+        self.host, self.gpu = self.host + LAUNCH_SECONDS, self.gpu + seconds
 
     def send(self, size: int, rounds: int) -> Callable[[], None]:
         """Queue a collective that goes round the ring so many times. Returns what waits for it."""
@@ -83,6 +90,22 @@ class Autocast(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+class InnerLoop(torch.autograd.Function):
+    """Stands in for the Triton kernels, which run the head's inner loop on a GPU in one launch each way."""
+
+    @staticmethod
+    def forward(ctx: Any, timeline: Timeline, stages: tuple[int, ...], *inputs: Tensor) -> Tensor:
+        ctx.launch, start = partial(timeline.launch, stages[-1] * INNER_STEP_SECONDS), inputs[2]
+        ctx.save_for_backward(*inputs)
+        ctx.launch()
+        return start.new_empty(len(start), len(stages), *start.shape[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.launch()
+        return None, None, *map(torch.zeros_like, ctx.saved_tensors)
+
+
 @dataclass(frozen=True)
 class ModelledWorld(World):
     timeline: Timeline = field(default_factory=Timeline)
@@ -103,32 +126,53 @@ class ModelledWorld(World):
 
     def gather(self, own: Tensor) -> Tensor:
         self.timeline.send(self.size * own.nbytes, 1)()
-        return own.new_empty(self.size, len(own))
+        return own.new_empty(self.size, len(own)).clone()  # PyTorch copies the rows out of NCCL's buffer
 
 
 def modelled_step(recipe: str, phase: str, *overrides: str, ranks: int = GPUS) -> Timeline:
     """The second step of rank 0, which has a largest share."""
-    world = ModelledWorld(torch.device("meta"), size=ranks)
+    timeline = Timeline()
+    world = ModelledWorld(torch.device("meta"), size=ranks, timeline=timeline)
     load = Workload(recipe, *overrides, world=world)
     if phase == "pretraining":
         load.enlarge_pool()
     step = load.stepper(getattr(load, phase)())
-    step()
-    world.timeline.restart()
-    with world.timeline:
+
+    def descend(*inputs: Tensor, loop: Any) -> Any:
+        return InnerLoop.apply(timeline, loop.stages, *inputs)
+
+    with mock.patch("msml_kernels.span_torch.descend", descend):
         step()
-    world.timeline.host += FLAG_SECONDS * (ranks > 1)
-    return world.timeline
+        timeline.restart()
+        with timeline:
+            step()
+    timeline.host += FLAG_SECONDS * (ranks > 1)
+    return timeline
 
 
 CASES = [
     ("msml_mini", "pretraining"),
-    ("msml_mini", "pretraining", "pretrain.batch=512", "pretrain.ghost_batch=64"),
+    ("msml_mini", "pretraining", "pretrain.batch=128", "pretrain.ghost_batch=16"),
     ("msml_mini", "meta_training"),
-    ("msml_mini", "meta_training", "train.tasks_per_step=16"),
+    ("msml_mini", "meta_training", "train.tasks_per_step=8"),
     ("msml_paper_1shot", "pretraining"),
     ("msml_paper_1shot", "meta_training"),
+    ("msml_paper_5shot", "meta_training"),
+    ("msml_paper_1shot", "meta_training", "train.tasks_per_step=8"),
 ]
+
+
+def row(recipe: str, phase: str, *overrides: str) -> str:
+    many = modelled_step(recipe, phase, *overrides)
+    # One GPU is given its best, which may be a pass for each group: that saves joining them after each norm.
+    ways = [[], [f"pretrain.parts={GPUS}"]] if (recipe, phase) == CASES[0] else [[]]
+    alone = min(modelled_step(recipe, phase, *overrides, *way, ranks=1).seconds for way in ways)
+    name = ", ".join([f"`{recipe}`", phase.replace("_", "-"), *(f"`{key}`" for key in overrides)])
+    return (
+        f"| {name} | {many.collectives} | {sum(message.size for message in many.messages) / 1e6:.3g} "
+        f"| {1e3 * alone:.1f} | {1e3 * many.seconds:.1f} | {alone / many.seconds / GPUS:.0%} "
+        f"| {'the host' if many.host > many.gpu else 'the GPU'} |"
+    )
 
 
 def main() -> None:
@@ -136,15 +180,8 @@ def main() -> None:
     torch.library.impl("aten::batch_norm_update_stats", "Meta", lambda x, mean, var, _: (mean + 0, var + 0))
     print(f"| step | collectives | MB | 1 GPU, ms | {GPUS} GPUs, ms | efficiency | bound by |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    for recipe, phase, *overrides in CASES:
-        one, many = (modelled_step(recipe, phase, *overrides, ranks=ranks) for ranks in (1, GPUS))
-        alone, together = (1e3 * max(step.host, step.gpu) for step in (one, many))
-        name = " ".join([f"`{recipe}`", phase.replace("_", "-"), *(f"`{key}`" for key in overrides)])
-        print(
-            f"| {name} | {len(many.messages) + 1} | {sum(size for size, _ in many.messages) / 1e6:.3g} "
-            f"| {alone:.1f} | {together:.1f} | {alone / together / GPUS:.0%} "
-            f"| {'launches' if many.host > many.gpu else 'the GPU'} |",
-        )
+    for case in CASES:
+        print(row(*case), flush=True)
 
 
 if __name__ == "__main__":

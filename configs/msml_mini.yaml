@@ -11,7 +11,7 @@ pretrain:
   warmup: 5
   scale: 0.75  # 72 pixels
 train:
-  steps: 500
-  tasks_per_step: 8
+  steps: 250
+  tasks_per_step: 16
   queries: 15
 eval: {episodes: 10000, val_episodes: 2000}
