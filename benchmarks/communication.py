@@ -158,7 +158,6 @@ CASES = [
     ("msml_paper_1shot", "pretraining"),
     ("msml_paper_1shot", "meta_training"),
     ("msml_paper_5shot", "meta_training"),
-    ("msml_paper_1shot", "meta_training", "train.tasks_per_step=8"),
 ]
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on several nodes, which must share the working directory. Otherwise as one_node.sbatch.
 #
-#   sbatch --nodes=4 launch/multi_node.sbatch --config msml_mini train.tasks_per_step=64
+#   sbatch --nodes=4 launch/multi_node.sbatch --config msml_mini pretrain.ghost_batch=64 train.tasks_per_step=64
 #
 #SBATCH --job-name=msml
 #SBATCH --nodes=2
