@@ -46,8 +46,12 @@ class LaplacianShot(Head):
 
 def _neighbours(query: Tensor, count: int) -> Tensor:
     """[tasks, q, q], with ones in each query's column for the `count` others that are nearest to it."""
-    gram = query @ query.mT
-    scores = gram - gram.diagonal(dim1=1, dim2=2)[:, None] / 2
+    scores = query @ query.mT
+    scores -= scores.diagonal(dim1=1, dim2=2)[:, None] / 2
     scores.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
-    nearest = scores.topk(min(count, query.shape[1] - 1), sorted=False).indices
-    return torch.zeros_like(scores).scatter_(1, nearest.mT, 1.0)
+    graph = torch.zeros_like(scores)
+    for _ in range(min(count, query.shape[1] - 1)):  # for a few neighbours, faster than `topk`
+        nearest = scores.max(-1, keepdim=True).indices
+        scores.scatter_(-1, nearest, -torch.inf)
+        graph.scatter_(1, nearest.mT, 1.0)
+    return graph

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_msml.methods.base import Adapted, FeatureMethod, class_means
+from dist_msml.methods.heads import closeness, memberships, prototypes_of
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.transforms import TransformSettings
 from dist_msml.settings import Settings
@@ -41,9 +42,8 @@ class ProtoNet(FeatureMethod):
         if self.settings.metric == "cosine":
             cosine = cosine_head(support, labels, ways)
             return lambda query: self.log_sharpness.exp() * cosine(query)
-        means = class_means(support, labels, ways)
-        # Minus the squared distance, without the query's own length, which softmax ignores.
-        return lambda query: 2 * query @ means - means.square().sum(-2, keepdim=True)
+        prototypes = prototypes_of(support, memberships(labels, ways, support.dtype))
+        return lambda query: closeness(prototypes, query).mT
 
 
 def cosine_head(support: Tensor, labels: Tensor, ways: int) -> Adapted:
