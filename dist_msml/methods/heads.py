@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from dist_msml.methods.base import Adapted, FeatureMethod
+from dist_msml.methods.base import Adapted, FeatureMethod, one_hot
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.transforms import TransformSettings
 from dist_msml.settings import Settings
@@ -76,7 +76,7 @@ class Head(FeatureMethod):
 
 def memberships(labels: Tensor, ways: int, dtype: torch.dtype) -> Tensor:
     """labels [tasks, s] -> one-hot [tasks, ways, s]"""
-    return (labels[:, None] == torch.arange(ways, device=labels.device)[:, None]).to(dtype)
+    return one_hot(labels, ways, dtype).mT.contiguous()
 
 
 def prototypes_of(support: Tensor, members: Tensor) -> Tensor:
