@@ -67,6 +67,18 @@ PRETRAINING_CHANGES = {
     "more-augmentation": ("pretrain.augment.area=0.2", "pretrain.augment.colour=0.4"),
     "whole-batch": ("pretrain.ghost_batch=None",),
 }
+ONE_EPOCH, FROM_SCRATCH = "pretrain.epochs=1", "model.norm=support"
+# Each starts as in its paper, from a pretrained backbone or from random weights.
+META_TRAINED = {
+    "meta-baseline": (ONE_EPOCH,),
+    "feat": (ONE_EPOCH,),
+    "frn": (ONE_EPOCH,),
+    "mtl": (ONE_EPOCH, "method.steps=10"),
+    "r2d2": (FROM_SCRATCH,),
+    "matching": (FROM_SCRATCH, "method.reads=2"),
+    "relation": (FROM_SCRATCH, "method.width=32"),
+    "reptile": (FROM_SCRATCH, "method.steps=10", "method.train_steps=5", "method.step_size=0.003"),
+}
 OMNIGLOT_TASKS = ("5way_1shot", "5way_5shot", "20way_1shot", "20way_5shot")
 # With the published accuracy on each of those.
 PRIORS = {
@@ -112,6 +124,17 @@ def _pretraining() -> Iterator[Row]:
         yield Row(name, "msml_mini_cpu", (*TRIAL, *COSINE, *change), against="recipe" if change else None)
 
 
+def _meta_trained() -> Iterator[Row]:
+    first = "meta-baseline-start"
+    for name, own in META_TRAINED.items():
+        start, overrides = f"{name}-start", (f"method.name={name}", *own)
+        source = first if ONE_EPOCH in own else None
+        yield Row(
+            start, "meta_trained_cpu", (*overrides, *UNTRAINED), backbone=None if start == first else source
+        )
+        yield Row(name, "meta_trained_cpu", overrides, against=start, backbone=source)
+
+
 def _omniglot() -> Iterator[Row]:
     for column, task in enumerate(OMNIGLOT_TASKS):
         recipe = f"metasgd_paper_{task}" if column else "metasgd_paper"
@@ -133,6 +156,7 @@ def _prior_weight() -> Iterator[Row]:
 TABLES = {
     "mini-cpu": Table("msml_mini_cpu beside cosine, and its ablations", tuple(_mini("msml_mini_cpu"))),
     "pretraining": Table("what each choice in its pretraining gives, at a small size", tuple(_pretraining())),
+    "meta-trained": Table("eight baselines beside their untrained starts", tuple(_meta_trained())),
     "mini": Table("mini-cpu's rows for msml_mini, which needs a GPU", tuple(_mini("msml_mini"))),
     "msml-paper": Table("the MSML paper's results and ablations; needs a GPU", tuple(_msml_paper())),
     "omniglot": Table("the weighted-prior paper's twelve results", tuple(_omniglot())),
