@@ -8,8 +8,9 @@ COMMANDS = {
     "prepare": "turn images into shards",
     "train": "pretrain, meta-train and test",
     "evaluate": "score a finished run again",
+    "compare": "tune and test several methods on the same episodes, in one table",
     "predict": "classify images, given a few labelled ones",
-    "report": "compare runs in one HTML page",
+    "report": "show runs in one HTML page",
     "reproduce": "make a table of results, beside the published ones",
     "doctor": "check this machine and the kernels on it",
 }

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 
 from dist_msml.core.errors import UserError, reported_errors, say
 from dist_msml.core.process import tune_process
+from dist_msml.core.spreadsheet import label_cell, path_cell
 from dist_msml.importers.reading import Reading, add_reading_options
 
 if TYPE_CHECKING:
     from dist_msml.inference.classifier import Classifier
-
-FORMULA = r"\s*[=+\-@]|[\t\r]"  # a spreadsheet would compute a cell that starts so
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -120,16 +119,6 @@ def _print(classifier: "Classifier", paths: list[str]) -> None:
     sys.stdout.flush()
     if faults:
         raise UserError(f"{len(faults)} of {len(paths)} images could not be read, and have no row")
-
-
-def path_cell(path: str) -> str:
-    """Still the same path, and never a formula."""
-    return f"./{path}" if re.match(FORMULA, path) else path
-
-
-def label_cell(label: str) -> str:
-    """Never a formula. A signed number is none."""
-    return f"'{label}" if re.match(FORMULA, label) and not re.fullmatch(r"[+-]\d+(\.\d+)?", label) else label
 
 
 if __name__ == "__main__":

@@ -13,14 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dist_msml.core.errors import UserError, reported_errors, say
-from dist_msml.core.files import write_text
+from dist_msml.reporting.files import write_signed
 from dist_msml.reporting.page import render
 from dist_msml.reporting.plots import swept
 from dist_msml.reporting.runs import read_runs
 from dist_msml.reporting.sweep import find_sweep
 from dist_msml.reporting.table import tabulate, to_latex, to_markdown
-
-SIGNATURE = "Written by dist-msml report, which replaces it."
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -62,22 +60,11 @@ def write_report(
         page.with_suffix(".md"): to_markdown(table),
         page.with_suffix(".tex"): to_latex(table),
     }
-    _write(texts | ({page.with_suffix(".svg"): plot[1]} if plot else {}))
+    write_signed(texts | ({page.with_suffix(".svg"): plot[1]} if plot else {}))
     for run in runs:
         for note in run.notes:
             say(f"{run.name}: {note}")
     return [*texts, *([page.with_suffix(".svg")] if plot else [])]
-
-
-def _write(texts: dict[Path, str]) -> None:
-    """A report replaces a report, and never a file of the user's that has the same name."""
-    for path in texts:
-        if path.exists() and SIGNATURE.encode() not in path.read_bytes():
-            raise UserError(f"{path} exists, and is not from an earlier report: choose another --out")
-    for path, text in texts.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        comment = f"% {SIGNATURE}" if path.suffix == ".tex" else f"\n<!-- {SIGNATURE} -->"
-        write_text(path, f"{text}{comment}\n")
 
 
 if __name__ == "__main__":

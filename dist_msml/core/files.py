@@ -1,5 +1,6 @@
 """Files that are whole or absent, whenever the process dies."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -32,6 +33,11 @@ def named(error: OSError, path: Path, scratch: Path | None = None) -> OSError:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_dir() -> Path:

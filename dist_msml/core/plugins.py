@@ -47,6 +47,14 @@ def code_hash(names: Iterable[str]) -> str | None:
     return hashlib.sha256(b"\0".join(sources)).hexdigest() if sources else None
 
 
+@functools.cache
+def own_code_hash(*parts: str) -> str:
+    """Of these parts of this package, or of all of it."""
+    folders = [Path(__file__).parent.parent / part for part in parts or ("",)]
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+
+
 def plugin_sources(address: str) -> list[bytes]:
     """The plug-in's file, and the user's own modules that it imports, directly or through each other."""
     load_plugin(address)

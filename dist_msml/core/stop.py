@@ -1,6 +1,7 @@
 """Stopping on a signal: at once, or, while there are steps to save, at a point that all ranks agree on."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,15 +27,19 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Raise Stopped as soon as a signal comes. Files are written atomically, so any moment will do."""
-        previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+        """Raise Stopped as soon as a signal comes. Files are written atomically, so any moment will do.
+
+        Signals go to the main thread, so on any other they are left to the program that started it.
+        """
+        ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note) for number in ours}
         try:
             yield
         except _Interrupt:
             raise Stopped from None
         finally:
             for number, handler in previous.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)  # None: it was not set from Python
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

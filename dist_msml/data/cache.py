@@ -15,7 +15,7 @@ import xxhash
 from dist_msml.core.errors import say
 from dist_msml.core.files import cache_dir
 
-FOLDERS = ("decoded", "shards")
+FOLDERS = ("decoded", "features", "shards")
 TRIMMED_SHARE = 0.9  # some room is made at once, so that not every write has to list the files
 WORD = 8  # bytes of an offset, and of a checksum
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -70,6 +70,10 @@ class Dataset:
                 with atomic_path(path) as scratch:
                     scratch.write_bytes(hashlib.sha256(content).digest() + content)
         return [content[start:end] for start, end in pairwise(ends)]
+
+    def files(self, split: str) -> Iterator[tuple[str, bytes]]:
+        """Each stored image of `split` as `shard/name`, with its bytes, class by class."""
+        return (file for shard in self._split(split).shards for file in self._store.images(shard))
 
     def verify(self, splits: Iterable[str], *, whole: bool = False) -> None:
         """Name any shard of `splits` that is missing or cut. Images are checked later, as they are read.

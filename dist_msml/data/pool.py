@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
+import PIL
 import torch
 from torch import Tensor
 
@@ -41,6 +42,12 @@ class Pool:
             )
             for split in splits
         ]
+        #: What decides the pixels of each row.
+        self.identity = (
+            dataset.data_hash,
+            [entry.hash for split in splits for entry in dataset.stored_classes(split)],
+            (data.resize, data.channels, data.interpolation, PIL.__version__),
+        )
         self.counts = np.array([entry.count for split in splits for entry in dataset.classes(split)])
         self.families = [family for split in splits for family in dataset.families(split)]
         self.shape = (data.resize, data.resize, data.channels)

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.data.dataset import Dataset, open_dataset
+from dist_msml.data.episode_file import EpisodeFile
+from dist_msml.data.episodes import Episodes
 from dist_msml.data.identity import seen_classes
 from dist_msml.runs.checkpoint import Provenance
-from dist_msml.settings import EpisodeSettings
+from dist_msml.settings import EpisodeSettings, EvalSettings
 
 
 class Need(NamedTuple):
@@ -65,6 +67,16 @@ def check_episodes(dataset: Dataset, needs: Sequence[Need]) -> None:
                 else "No task is that small: a split needs 2 classes, and a class 2 images."
             )
         )
+
+
+def checked_episodes(
+    dataset: Dataset, which: EvalSettings, shape: EpisodeSettings, file: EpisodeFile | None
+) -> Episodes | None:
+    """Those of the file, if there is one. Otherwise any episode of this shape must be possible."""
+    if file:
+        return file.episodes_of(dataset, which, shape)
+    check_episodes(dataset, [Need([which.split], shape)])
+    return None
 
 
 def check_unseen(dataset: Dataset, split: str, provenance: Provenance) -> None:

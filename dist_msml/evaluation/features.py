@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from dist_msml.core.files import cache_dir
 from dist_msml.core.world import World
 from dist_msml.data.augment import Transform
 from dist_msml.data.pool import Pool, to_device
+from dist_msml.evaluation.feature_cache import FeatureCache
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import DataSettings
 
 EVEN_RANKS = 8  # so many ranks, or a divisor, get equally many batches
 BETWEEN_MESSAGES = 256  # images that a rank embeds before it waits for the others
+RECALLED_BYTES = 32 << 20  # of cached features in one message
 
 
 def images_at_once(backbone: Backbone, world: World) -> int:
@@ -23,7 +26,10 @@ def images_at_once(backbone: Backbone, world: World) -> int:
 
 
 class FeatureBank:
-    """The features of the pool rows that appear in `wanted`. The ranks share the work and the result."""
+    """The features of the pool rows that appear in `wanted`. The ranks share the work and the result.
+
+    With `keep`, they are read from the cache on disk and added to it.
+    """
 
     def __init__(
         self,
@@ -33,6 +39,7 @@ class FeatureBank:
         data: DataSettings,
         world: World,
         check_stop: Callable[[], None] = lambda: None,
+        keep: bool = True,
     ) -> None:
         needed = np.zeros(len(pool), bool)
         for rows in wanted:
@@ -41,7 +48,11 @@ class FeatureBank:
                 break
         self.places, self.world = np.cumsum(needed) - 1, world
         self.features = _allocate(int(needed.sum()), backbone.features, pool.budget // 2, world.device)
-        self._fill(backbone, pool, np.flatnonzero(needed), Transform(data, world.device), check_stop)
+        rows, cache = np.flatnonzero(needed), None
+        if keep and data.cache_gb and backbone.definition and not self.features.is_meta:
+            cache = FeatureCache(backbone, pool, data, world)
+            rows = self._recall(cache, rows)
+        self._fill(backbone, pool, rows, Transform(data, world.device), check_stop, cache)
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         """rows [...] -> features [..., d]"""
@@ -52,6 +63,19 @@ class FeatureBank:
         """As `Pool.stream`, with features in place of pixels."""
         return (self[rows] for rows in batches)
 
+    def _recall(self, cache: FeatureCache, rows: np.ndarray) -> np.ndarray:
+        """Take what rank 0 has on disk, since the ranks may share no cache. Return the rows that it lacks."""
+        world, missing = self.world, [rows[:0]]
+        span = max(1, RECALLED_BYTES // (4 * self.features.shape[1]))
+        for start in range(0, len(rows), span):
+            some, target = rows[start : start + span], self.features[start : start + span]
+            block = torch.zeros(target.shape)
+            found = world.from_leader(partial(cache.read, some, block))
+            if found.any():
+                target.copy_(world.sum(block.to(world.device)))
+            missing.append(some[~found])
+        return np.concatenate(missing)
+
     @torch.no_grad()
     def _fill(
         self,
@@ -60,23 +84,28 @@ class FeatureBank:
         rows: np.ndarray,
         transform: Transform,
         check_stop: Callable[[], None],
+        cache: FeatureCache | None,
     ) -> None:
-        # A batch is the same whatever the budget and the number of ranks, and so are its features.
-        world, eighth = self.world, -(-len(rows) // EVEN_RANKS)
+        # Rounding may depend on a batch's size. So all are equally large, whatever the budget, the number of
+        # ranks and the rows that are wanted or cached, and the last is filled up with repeats.
+        world, eighth = self.world, -(-len(pool) // EVEN_RANKS)
         size = -(-eighth // -(-eighth // images_at_once(backbone, world)))
         stride = size * world.size
         mine = range(size * world.rank, len(rows), stride)
-        batches = pool.stream((rows[at : at + size] for at in mine), once=True)
+        batches = pool.stream((np.resize(rows[at : at + size], size) for at in mine), once=True)
         span = stride * max(1, BETWEEN_MESSAGES // size)
         with world.progress("embed", len(rows), "image", quiet=True) as bar:
             for start in range(0, len(rows), span):
                 check_stop()
-                target = self.features[start : start + span]
-                block = torch.zeros(target.shape, device=world.device)
+                some = rows[start : start + span]
+                block = torch.zeros(len(some), self.features.shape[1], device=world.device)
                 for at in range(size * world.rank, len(block), stride):
                     with world.autocast():
-                        block[at : at + size] = backbone(transform(next(batches)))
-                target.copy_(world.sum(block))
+                        block[at : at + size] = backbone(transform(next(batches)))[: len(block) - at]
+                block = world.sum(block).to(self.features.device)
+                self.features.index_copy_(0, to_device(self.places[some], block.device), block)
+                if cache and world.leader:
+                    cache.add(some, block)
                 bar.update(len(block))
 
 

@@ -1,5 +1,6 @@
 """The final score of a run, and a finished run's score under other settings."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from dist_msml.core.errors import UserError
 from dist_msml.core.plugins import code_hash
 from dist_msml.core.world import World
 from dist_msml.data.augment import Transform
+from dist_msml.data.episode_file import EpisodeFile, write_episode_file
 from dist_msml.data.tasks import Tasks
-from dist_msml.evaluation.checks import Need, check_episodes, check_unseen, open_data
+from dist_msml.evaluation.checks import check_unseen, checked_episodes, open_data
 from dist_msml.evaluation.fitting import fitted
 from dist_msml.evaluation.interval import ci95
 from dist_msml.evaluation.scoring import Scorer, Scores
@@ -79,10 +81,13 @@ def summarise(scores: Scores, scorer: Scorer, provenance: Provenance, code: str 
     return results
 
 
-def score_again(run: TrainedRun, world: World) -> dict[str, Any]:
+def score_again(
+    run: TrainedRun, world: World, file: EpisodeFile | None = None, save_to: Path | None = None
+) -> dict[str, Any]:
+    """`file` gives the episodes, and `save_to` is where to write them."""
     settings, shape, split = run.settings, run.settings.episode, run.settings.eval.split
     dataset = open_data(settings.data.path)
-    check_episodes(dataset, [Need([split], shape)])
+    listed = checked_episodes(dataset, settings.eval, shape, file)
     run = fitted(run, world)
     method, provenance, code = run.method, run.provenance, plugins_hash(settings)
     check_unseen(dataset, split, provenance)
@@ -94,7 +99,9 @@ def score_again(run: TrainedRun, world: World) -> dict[str, Any]:
         world.say("The weights were trained with other plug-in code than they are scored with.")
     if provenance.classes and dataset.data_hash != run.data_hash and not provenance.outside_data:
         provenance = Provenance(provenance.classes, f"the data set with the hash {run.data_hash[:12]}")
-    scorer = Scorer(dataset, settings.eval, shape, settings.data, world)
+    scorer = Scorer(dataset, settings.eval, shape, settings.data, world, settled=True, listed=listed)
+    if save_to:
+        world.from_leader(lambda: write_episode_file(save_to, dataset, settings.eval, scorer.episodes))
     return summarise(final_scores(scorer, method), scorer, provenance, code)
 
 

@@ -57,11 +57,11 @@ class TaskRunner:
         return features
 
     def source(
-        self, pool: Pool, wanted: Iterable[np.ndarray], check_stop: Callable[[], None]
+        self, pool: Pool, wanted: Iterable[np.ndarray], check_stop: Callable[[], None], keep: bool = True
     ) -> Pool | FeatureBank:
         """What streams the inputs of the `wanted` rows. Every rank calls this."""
         if self.on_features:
-            return FeatureBank(self.method.backbone, pool, wanted, self.data, self.world, check_stop)
+            return FeatureBank(self.method.backbone, pool, wanted, self.data, self.world, check_stop, keep)
         return pool
 
     def __call__(self, inputs: Tensor, labels: Tensor, ways: int, stages: Sequence[int]) -> Tensor:

@@ -69,7 +69,11 @@ def evaluating(method: Method) -> Iterator[None]:
 
 
 class Scorer:
-    """The first episodes of a split. They depend on `eval.seed`, so all runs meet the same ones."""
+    """The first episodes of a split. They depend on `eval.seed`, so all runs meet the same ones.
+
+    `settled` says that the backbone has its final weights, so that its features are worth keeping.
+    `listed` are episodes to take in place of those of the seed.
+    """
 
     def __init__(
         self,
@@ -79,12 +83,16 @@ class Scorer:
         data: DataSettings,
         world: World,
         check_stop: Callable[[], None] = lambda: None,
+        *,
+        settled: bool = False,
+        listed: Episodes | None = None,
     ) -> None:
         self.dataset, self.which, self.shape, self.data = dataset, which, shape, data
         self.world, self.check_stop, self.count = world, check_stop, which.episodes
         self.pool = Pool(dataset, [which.split], data, data.scoring_budget, world.device)
         stream = Stream.VAL if which.split == "val" else Stream.TEST
-        self.episodes = Episodes(self.pool.counts, shape, which.seed, stream)
+        self.episodes = listed or Episodes(self.pool.counts, shape, which.seed, stream)
+        self.settled = settled
         self.source: Pool | FeatureBank | None = None
 
     def score(self, method: Method) -> Scores:
@@ -95,9 +103,10 @@ class Scorer:
         method, world, ways, s = runner.method, self.world, self.shape.ways, self.episodes.support
         queries = self.episodes.images - s
         steps = sorted({*method.stages, *(step for step in CURVE_STEPS if step < max(method.stages))})
-        if self.source is None or any(p.requires_grad for p in method.backbone.parameters()):
+        changing = not self.settled and any(p.requires_grad for p in method.backbone.parameters())
+        if self.source is None or changing:
             wanted = self.episodes.rows_of(range(max(2, self.count)))  # the probe takes two
-            self.source = runner.source(self.pool, wanted, self.check_stop)
+            self.source = runner.source(self.pool, wanted, self.check_stop, keep=not changing)
         most = MOST_ON_FEATURES if runner.on_features else MOST_TASKS
         at_once = min(runner.tasks_at_once(s, queries, ways, len(steps)), most, -(-self.count // world.size))
         coupling = self._probe(runner, steps, at_once > 1)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from dist_msml.core.errors import UserError
-from dist_msml.core.plugins import is_plugin, load_plugin
+from dist_msml.core.plugins import code_hash, is_plugin, load_plugin
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.conv4 import Conv4
 from dist_msml.models.resnet12 import ResNet12
@@ -60,6 +60,7 @@ def build_backbone(model: ModelSettings, data: DataSettings, pretrained: bool = 
         net = entry.build(model, data, bare, download=pretrained and not model.weights)
         origin = origin or (None if model.weights == RANDOM else f"timm/{entry.name}")
     backbone = Backbone(net, model.norm, data.channels, data.size, origin, model.mirror)
+    backbone.definition = f"{model.model_dump_json(exclude={'weights'})} {code_hash([model.backbone])}"
     if weights and weights.from_run:
         weights.load_into(backbone, model.backbone)
         backbone.seen_classes = weights.classes

@@ -53,6 +53,8 @@ class Backbone(nn.Module):
         self.outside_data = outside_data
         #: The identities of the classes that the weights were trained on, if they come from another run.
         self.seen_classes: list[str] = []
+        #: What it was built from, beside its weights. Without that, its features are never cached.
+        self.definition: str | None = None
         self.net, self.norm, self.scope = _task_aware(net).eval(), norm, Scope()
         # In evaluation mode some of timm's layers keep values computed from their weights, which go stale.
         self._caching = [layer for layer in self.net.modules() if hasattr(layer, "attention_bias_cache")]

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jinja2
 
@@ -23,7 +24,20 @@ MANIFOLD = (
 )
 
 
-def render(runs: Sequence[Run], table: Table, sweep: tuple[str, str] | None, images: bool) -> str:
+class ComparisonPage(NamedTuple):
+    table: Table
+    notes: list[str]
+    #: What tuning chose.
+    chosen: Table
+
+
+def render(
+    runs: Sequence[Run],
+    table: Table,
+    sweep: tuple[str, str] | None,
+    images: bool,
+    comparison: ComparisonPage | None = None,
+) -> str:
     """`sweep` is the swept key and its plot."""
     painted = list(zip(plots.colours(len(runs)), runs, strict=True))
     environment = jinja2.Environment(
@@ -36,6 +50,7 @@ def render(runs: Sequence[Run], table: Table, sweep: tuple[str, str] | None, ima
         table=table,
         numeric=NUMERIC,
         sweep=sweep,
+        comparison=comparison,
         training=_metric_plots(painted, TRAINING, log_y=False),
         inner=_inner_plot(painted),
         manifold=_metric_plots(painted, MANIFOLD, log_y=True),

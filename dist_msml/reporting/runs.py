@@ -30,6 +30,7 @@ class Run:
     episodes: np.ndarray | None = None
     sample: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    path: Path = Path()
 
     @property
     def episode_key(self) -> tuple[Any, ...]:
@@ -86,7 +87,7 @@ def _names(folders: list[Path]) -> list[str]:
 
 def _read(folder: RunFolder, name: str) -> Run:
     try:
-        run = Run(name, folder.settings())
+        run = Run(name, folder.settings(), path=folder.path)
     except UserError as error:
         raise UserError(f"{folder.config}: {error}") from None
     damaged = 0

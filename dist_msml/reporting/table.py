@@ -8,7 +8,7 @@ from dist_msml.evaluation.interval import ci95
 from dist_msml.reporting.runs import Run, varying_keys
 from dist_msml.settings.values import to_values
 
-Table = list[list[str]]  # the first row is the header
+Table = list[list[str]]  # the first row is the header, and a row of one cell is a heading
 NUMERIC = ("Episodes", "Accuracy (%)", "Published", "Paired difference", "Gain over cosine")
 SHOWN = ("method.name", "model.backbone", "episode.ways", "episode.shots", "eval.episodes", "eval.split")
 MOST_SETTINGS = 3  # columns for the other settings that vary
@@ -87,18 +87,30 @@ def _row(run: Run, keys: list[str], references: dict[tuple[Any, ...], Run]) -> d
     }
 
 
-def to_markdown(table: Table) -> str:
+def to_markdown(table: Table, numeric: Sequence[str] = NUMERIC) -> str:
     header, *rows = ([_markdown(cell) for cell in row] for row in table)
-    rule = ["---:" if name in NUMERIC else "---" for name in table[0]]
+    rule = ["---:" if name in numeric else "---" for name in table[0]]
+    rows = [[f"**{row[0]}**", *[""] * (len(header) - 1)] if len(row) < len(header) else row for row in rows]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
-def to_latex(table: Table) -> str:
-    """It needs no package."""
-    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in table)
-    columns = "".join("r" if name in NUMERIC else "l" for name in table[0])
+def markdown_list(notes: Sequence[str]) -> str:
+    return "".join(f"- {_markdown(note)}\n" for note in notes)
+
+
+def to_latex(table: Table, numeric: Sequence[str] = NUMERIC, notes: Sequence[str] = ()) -> str:
+    """It needs no package. The notes become comments."""
+    width = len(table[0])
+
+    def line(row: list[str]) -> str:
+        if len(row) < width:
+            return rf"\multicolumn{{{width}}}{{l}}{{\textbf{{{_latex(row[0])}}}}} \\"
+        return " & ".join(map(_latex, row)) + r" \\"
+
+    header, *rows = map(line, table)
+    columns = "".join("r" if name in numeric else "l" for name in table[0])
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
-    return "\n".join([*lines, "\\end{tabular}\n"])
+    return "\n".join([*lines, r"\end{tabular}", *(f"% {_latex(note)}" for note in notes), ""])
 
 
 def _markdown(text: str) -> str:

@@ -20,6 +20,8 @@ from dist_msml.settings.recipes import overridden, read_values, to_yaml
 from dist_msml.settings.values import Values
 
 LOCK_WAIT_SECONDS = 5  # lets the workers of a job that was just killed finish dying
+#: Raising these may extend a run: see training/extension.py.
+LENGTHS = ("pretrain.epochs", "train.steps")
 
 
 class RunFolder:
@@ -29,6 +31,10 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.pretrained = self.path / "pretrained.safetensors"
+        #: The checkpoint at the end of pretraining, kept where its schedule can go on.
+        self.pretraining = self.path / "pretraining.safetensors"
+        #: Holds the run as it was before each extension.
+        self.earlier = self.path / "earlier"
         self.model = self.path / "model.safetensors"
         self.episodes = self.path / "episodes.json"
         self.sample = self.path / "sample.json"
@@ -46,7 +52,8 @@ class RunFolder:
     def require_finished(self) -> None:
         self.settings()
         if not self.results.is_file():
-            raise UserError(f"the run in {self.path} has not finished; its training command resumes it")
+            kept = f". What it was before it was extended is in {self.earlier}" * self.earlier.is_dir()
+            raise UserError(f"the run in {self.path} has not finished; its training command resumes it{kept}")
 
     @contextmanager
     def claimed(self, settings: Settings) -> Iterator[None]:
@@ -72,6 +79,17 @@ class RunFolder:
             self.metrics.is_file() or _as_a_run_writes_it(self.config.read_bytes())
         )
 
+    def changes(self, settings: Settings) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ from the run's, each with its old and new value."""
+        stored = self.settings()
+        return differences(
+            resolve(stored) if stored.method.name == settings.method.name else stored, settings
+        )
+
+    def refusal(self, changed: dict[str, tuple[Any, Any]], advice: str) -> UserError:
+        lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
+        return UserError(f"{self.path} holds a run with other settings:{lines}\n{advice}")
+
     def _check(self, settings: Settings) -> None:
         records = (
             self.metrics,
@@ -92,15 +110,9 @@ class RunFolder:
                 f"{self.config} is a file of your own, and a run writes its settings under that name. "
                 "Rename the file, or choose another run.dir."
             )
-        stored = self.settings()
-        if changed := differences(
-            resolve(stored) if stored.method.name == settings.method.name else stored, settings
-        ):
-            lines = "".join(f"\n  {key}: {old} there, {new} here" for key, (old, new) in changed.items())
-            raise UserError(
-                f"{self.path} holds a run with other settings:{lines}\n"
-                "Repeat its settings to resume it, or choose another run.dir."
-            )
+        changed = self.changes(settings)
+        if not all(key in LENGTHS and new > old for key, (old, new) in changed.items()):
+            raise self.refusal(changed, "Repeat its settings to resume it, or choose another run.dir.")
 
 
 def _as_a_run_writes_it(content: bytes) -> bool:

@@ -33,6 +33,8 @@ class Plan:
     dataset: Dataset
     method: Method
     code_hash: str | None
+    #: Whether `run.dir` was left to us.
+    named_by_settings: bool = False
 
     @cached_property
     def classes(self) -> list[str]:
@@ -106,14 +108,15 @@ def make_plan(settings: Settings, world: World) -> Plan:
     dataset, code = open_data(settings.data.path), plugins_hash(settings)
     if (folder := Path(settings.data.path or "").expanduser()).is_dir() and not dataset.synthetic:
         settings = replace(settings, {"data.path": str(folder.absolute())})  # `evaluate` may run elsewhere
-    if not settings.run.dir:
+    if unnamed := not settings.run.dir:
         # Named by what it computes: the same command finds it again, and another command does not.
         tag = os.environ.get("WANDB_RUN_ID") or fingerprint(settings, dataset.data_hash, code)
         settings = replace(settings, {"run.dir": str(Path("runs") / f"{settings.name}-{tag}")})
     elif "WANDB_SWEEP_ID" in os.environ and (trial := os.environ.get("WANDB_RUN_ID")):
         settings = replace(settings, {"run.dir": str(Path(settings.run.dir) / trial)})
     _check_data(settings, dataset, world)
-    plan = Plan(settings, dataset, build_method(settings, pretrained=_reads_outside_weights(settings)), code)
+    method = build_method(settings, pretrained=_reads_outside_weights(settings))
+    plan = Plan(settings, dataset, method, code, unnamed)
     if steps_dropped and not plan.has_features:
         name = settings.method.name
         raise UserError(

@@ -22,6 +22,7 @@ from dist_msml.runs.folder import RunFolder, read_json, write_json
 from dist_msml.runs.metrics import MetricsFile
 from dist_msml.runs.migration import upgraded_names
 from dist_msml.settings import EvalSettings, Settings
+from dist_msml.training.extension import keep_pretraining
 from dist_msml.training.job import Job
 from dist_msml.training.loop import Loop
 from dist_msml.training.objectives.episodes import MetaTraining
@@ -33,6 +34,10 @@ from dist_msml.training.tracker import Tracker
 
 def train(settings: Settings) -> dict[str, Any]:
     """Run, or resume, what the settings describe, and return what results.json holds."""
+    return train_in_folder(settings)[0]
+
+
+def train_in_folder(settings: Settings) -> tuple[dict[str, Any], RunFolder]:
     with join_world(settings) as world, ExitStack() as stack:
         plan = make_plan(settings, world)
         assert plan.settings.run.dir
@@ -61,7 +66,7 @@ def train(settings: Settings) -> dict[str, Any]:
                         "finished" if results else "stopped" if job.stop.received else "failed"
                     )
         world.say(f"{headline(results)}\nResults: {folder.results}")
-        return results
+        return results, folder
 
 
 def _keep_precision(job: Job) -> None:
@@ -123,6 +128,7 @@ class _Run:
                 )
                 self._load(phase.update.model)
                 Loop(job, phase).run()
+                self.world.from_leader(lambda: keep_pretraining(job.folder, settings.pretrain))
                 phase.update.model.zero_grad()
                 self._linear_probe()
             weights, facts = backbone.state_dict(prefix="backbone."), asdict(self.progress.provenance)
@@ -136,8 +142,11 @@ class _Run:
             fit_on_base_classes(self.method, self.pool, settings.data, self.world, job.stop.check)
         self.progress.phase, self.progress.step, self.progress.totals = "train", 0, []
         if settings.train.steps or self.method.fits_base_classes:
-            self.progress.provenance.classes = sorted({*self.progress.provenance.classes, *self.plan.classes})
+            self._note_training_classes()
         job.save(self.method)
+
+    def _note_training_classes(self) -> None:
+        self.progress.provenance.classes = sorted({*self.progress.provenance.classes, *self.plan.classes})
 
     def _linear_probe(self) -> None:
         if not (split := self.plan.transfer_split):
@@ -154,6 +163,7 @@ class _Run:
         job, settings = self.job, self.settings
         if not settings.train.steps:
             return
+        self._note_training_classes()  # a run that is extended may have had no steps
         scorer = None
         if self.plan.validates(self.progress.provenance):
             scorer = self._scorer(
@@ -164,14 +174,18 @@ class _Run:
         sections = settings.train, settings.train_episode, settings.data, settings.seed
         phase = MetaTraining(self.method, self.pool, *sections, self.world, job.stop.check)
         Loop(job, phase, partial(self._validate, scorer)).run()
+        # After the last checkpoint, since a longer run would not validate here: see extension.py.
+        self._validate(scorer, last=True)
 
-    def _scorer(self, which: EvalSettings) -> Scorer:
+    def _scorer(self, which: EvalSettings, settled: bool = False) -> Scorer:
         job, settings = self.job, self.settings
-        return Scorer(job.dataset, which, settings.episode, settings.data, self.world, job.stop.check)
+        return Scorer(
+            job.dataset, which, settings.episode, settings.data, self.world, job.stop.check, settled=settled
+        )
 
-    def _validate(self, scorer: Scorer | None) -> None:
+    def _validate(self, scorer: Scorer | None, last: bool = False) -> None:
         progress, step = self.progress, self.progress.step
-        due = step % self.settings.eval.val_every == 0 or step == self.settings.train.steps
+        due = last or step % self.settings.eval.val_every == 0
         if not (scorer and due) or progress.validated_step == step:
             return
         try:
@@ -199,7 +213,7 @@ class _Run:
     def _test(self) -> dict[str, Any]:
         job, settings, progress = self.job, self.settings, self.progress
         self.method.load_state_dict(self.method.state_dict() | job.state.best)
-        scorer = self._scorer(settings.eval)
+        scorer = self._scorer(settings.eval, settled=True)
         scores = final_scores(scorer, self.method)
         results = summarise(scores, scorer, progress.provenance, progress.code_hash) | {
             "reused_hash": progress.reused_hash,

@@ -1,21 +1,21 @@
 """The state that a job starts from: its folder's checkpoint, another run's backbone, or nothing."""
 
-import hashlib
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from dist_msml.core.errors import UserError
+from dist_msml.core.files import file_hash
 from dist_msml.core.tensor_file import load_tensors
 from dist_msml.evaluation.checks import check_unseen
 from dist_msml.models.weights import weights_file
 from dist_msml.runs.checkpoint import Checkpoint, Progress, Provenance
 from dist_msml.runs.folder import RunFolder, read_json
 from dist_msml.settings import DataSettings
+from dist_msml.training.extension import START_ANEW, adopt_shorter_run, extended
 from dist_msml.training.plan import Plan
 
 #: What a run depends on beside its settings. A result must not be passed off for others of these.
@@ -31,7 +31,10 @@ def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
     source = RunFolder(settings.pretrain.reuse) if settings.pretrain.reuse else None
     file = weights_file(settings.model.weights)
     progress = Progress(plan.dataset.data_hash, Provenance(), code_hash=plan.code_hash)
-    progress.reused_hash = _file_hash(source.pretrained) if source else None
+    if source and source.pretrained.is_file():  # a run that resumes has its weights
+        progress.reused_hash = file_hash(source.pretrained)
+    if plan.named_by_settings and not folder.config.exists():
+        adopt_shorter_run(plan, folder, progress.reused_hash)
     if folder.results.exists():
         _check_inputs(folder, read_json(folder.results), progress)
     if folder.checkpoint.exists():
@@ -44,7 +47,9 @@ def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
                 f"{folder.path} holds a run from other weights: model.weights was {origin} there, "
                 f"and is {backbone.outside_data} here. Choose another run.dir."
             )
-        return checkpoint
+        return extended(plan, folder, checkpoint)
+    if folder.results.exists() and (changed := folder.changes(settings)):
+        raise folder.refusal(changed, f"It cannot go on without its {folder.checkpoint.name}. {START_ANEW}")
     weights: dict[str, Tensor] = {}
     seen = sorted({*backbone.seen_classes, *(plan.classes if plan.pretrains else [])})
     progress.provenance = Provenance(seen, backbone.outside_data)
@@ -55,13 +60,6 @@ def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
     if source or backbone.seen_classes:
         check_unseen(plan.dataset, settings.eval.split, progress.provenance)
     return Checkpoint(progress, weights)
-
-
-def _file_hash(path: Path) -> str | None:
-    if not path.is_file():  # a run that resumes has its weights
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _check_inputs(folder: RunFolder, recorded: dict[str, Any], progress: Progress) -> None:

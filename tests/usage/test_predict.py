@@ -13,11 +13,12 @@ from safetensors.torch import save_file
 
 import dist_msml
 from dist_msml import Classifier, UserError
+from dist_msml.core.spreadsheet import label_cell, path_cell
 from dist_msml.data.augment import Transform
 from dist_msml.data.images import load_image
 from dist_msml.data.tasks import Tasks
 from dist_msml.inference import balanced
-from dist_msml.predict import label_cell, main, path_cell
+from dist_msml.predict import main
 from dist_msml.runs.trained import load_trained
 from tests.support import run_command
 
