@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -43,6 +43,8 @@ class World:
     deterministic: bool = False
     #: The least GPU memory that any rank of the job has to itself.
     least_memory: int | None = None
+    #: Every collective starts with these. An engine that shards parameters serves slower ranks in one.
+    before_collective: list[Callable[[], None]] = field(default_factory=list, compare=False)
 
     @property
     def leader(self) -> bool:
@@ -71,11 +73,13 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over the ranks, in place."""
         if self.size > 1:
+            self._arrive()
             dist.all_reduce(tensor)
         return tensor
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Begin `sum`, and return what waits for it."""
+        self._arrive()
         return dist.all_reduce(tensor, async_op=True).wait if self.size > 1 else lambda: None
 
     def gather(self, own: Tensor) -> Tensor:
@@ -83,6 +87,7 @@ class World:
         if self.size == 1:
             return own[None]
         whole = own.new_empty(self.size, len(own))
+        self._arrive()
         dist.all_gather(list(whole), own)
         return whole
 
@@ -90,6 +95,7 @@ class World:
         if self.size == 1:
             return flag
         count = torch.tensor(int(flag))
+        self._arrive()
         dist.all_reduce(count, group=self.control)
         return bool(count)
 
@@ -103,10 +109,15 @@ class World:
                 outcome[0] = work()
             except (UserError, OSError) as error:
                 outcome[1] = str(error)
+        self._arrive()
         dist.broadcast_object_list(outcome, group=self.control)
         if outcome[1] is not None:
             raise UserError(outcome[1])
         return outcome[0]  # type: ignore[no-any-return]
+
+    def _arrive(self) -> None:
+        for duty in self.before_collective:
+            duty()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self.bf16)

@@ -11,6 +11,7 @@ from dist_msml.settings.values import Values, flatten, to_values
 PLACEMENT = (
     *("name", "device", "deterministic", "compile", "engine", "deepspeed.", "run.", "wandb."),
     *("data.path", "data.memory_gb", "data.cache_gb", "method.backend"),
+    "model.activation_checkpointing",
     *("train.tasks_per_part", "train.micro_batch", "train.checkpoint_every", "train.log_every"),
 )
 

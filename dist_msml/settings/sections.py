@@ -79,6 +79,7 @@ class ModelSettings(Section):
     norm: Norm = "frozen"
     dropout: Fraction = 0.0
     mirror: bool = False
+    activation_checkpointing: bool = False
     options: dict[str, Any] = {}
 
     @model_validator(mode="after")
@@ -187,6 +188,7 @@ class WandbSettings(Section):
 
 class DeepSpeedSettings(Section):
     zero_stage: NonNegativeInt = 0
+    offload: bool = False
     config: str | None = None
 
 

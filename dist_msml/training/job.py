@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from dist_msml.core.errors import UserError
@@ -42,15 +41,13 @@ class Job:
 
     def save(self, model: nn.Module, engine: Engine | None = None) -> None:
         """Replace the checkpoint, unless that would replace good weights with broken ones."""
-        weights = model.state_dict()
         optimizer = engine.optimizer_state() if engine else {}
-        if not torch.stack(
-            [value.isfinite().all() for value in (*weights.values(), *optimizer.values())]
-        ).all():
-            raise self.diverged("weights are")
 
         def write() -> None:
             assert self.metrics
+            weights = model.state_dict()
+            if not all(value.isfinite().all() for value in (*weights.values(), *optimizer.values())):
+                raise self.diverged("weights are")
             self.progress.metrics_bytes = self.metrics.sync()
             Checkpoint(self.progress, weights, optimizer, self.state.best).save(self.folder.checkpoint)
 

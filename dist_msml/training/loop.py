@@ -38,6 +38,7 @@ class Loop:
             except Stopped:
                 self._save()
                 raise
+        self.engine.close()
 
     def _steps(self) -> None:
         progress, phase, every = self.progress, self.phase, self.job.settings.train

@@ -13,6 +13,7 @@ from dist_msml.evaluation.checks import Need, check_episodes, open_data
 from dist_msml.evaluation.results import plugins_hash
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.methods import Method, build_method, meta_trains, resolve
+from dist_msml.models.blocks import checkpoint_blocks
 from dist_msml.models.trainable import normalised_filters
 from dist_msml.models.weights import weights_file
 from dist_msml.runs.checkpoint import Provenance
@@ -22,7 +23,7 @@ from dist_msml.settings.identity import fingerprint
 from dist_msml.settings.values import replace
 from dist_msml.training.compiling import compile_backbone
 from dist_msml.training.division import divide
-from dist_msml.training.engines import check_engine
+from dist_msml.training.engines import check_engine, shards_parameters
 from dist_msml.training.objectives.episodes import training_runner
 from dist_msml.training.objectives.pretraining import check_objectives, pretraining_features
 
@@ -128,6 +129,7 @@ def make_plan(settings: Settings, world: World) -> Plan:
     if plan.pretrains:
         with plan.method.backbone.pooled():
             pretraining_features(plan.method.backbone, settings.pretrain, settings.data)
+    checkpoint_activations(plan.method, settings, world)
     compile_backbone(TaskRunner(plan.method, settings.data, world), settings.compile)
     return plan
 
@@ -183,3 +185,19 @@ def _check_method(plan: Plan, world: World) -> None:
     if settings.train.steps and not any(parameter.requires_grad for parameter in method.parameters()):
         other = ", or train.backbone=all" * bool(list(method.backbone.parameters()))
         raise UserError(f"nothing would be trained: set train.steps=0{other}")
+
+
+def checkpoint_activations(method: Method, settings: Settings, world: World) -> None:
+    """Stage 3 always does, since the graph would otherwise keep every block's whole weights."""
+    sharded = shards_parameters(settings.engine, settings.deepspeed)
+    if sharded and TaskRunner(method, settings.data, world).head is None:
+        raise UserError(
+            "ZeRO stage 3 needs a method that leaves the backbone alone within a task. "
+            f"{settings.method.name} may adapt it, and an inner loop needs whole weights: use stage 2"
+        )
+    if sharded and settings.compile != "none":
+        raise UserError(
+            "ZeRO stage 3 gathers weights between blocks, which cannot be compiled: set compile=none"
+        )
+    if sharded or settings.model.activation_checkpointing:
+        checkpoint_blocks(method.backbone)

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dist_msml.core.stop import StopRequest
 from dist_msml.core.tensor_file import save_tensors
@@ -207,12 +207,16 @@ class _Run:
         progress.validated_step = step
         if progress.best_accuracy is None or accuracy >= progress.best_accuracy:
             progress.best_step, progress.best_accuracy = step, accuracy
-            trained = ((name, p) for name, p in self.method.named_parameters() if p.requires_grad)
-            self.job.state.best = {name: p.detach().to("cpu", copy=True) for name, p in trained}
+            self.job.state.best = self._trained_weights() if self.world.leader else {}
+
+    def _trained_weights(self) -> dict[str, Tensor]:
+        weights = self.method.state_dict()  # whole, even where the parameters are sharded
+        trained = (name for name, parameter in self.method.named_parameters() if parameter.requires_grad)
+        return {name: weights[name].to("cpu", copy=True) for name in trained}
 
     def _test(self) -> dict[str, Any]:
         job, settings, progress = self.job, self.settings, self.progress
-        self.method.load_state_dict(self.method.state_dict() | job.state.best)
+        self.method.load_state_dict(self.method.state_dict() | self.world.from_leader(lambda: job.state.best))
         scorer = self._scorer(settings.eval, settled=True)
         scores = final_scores(scorer, self.method)
         results = summarise(scores, scorer, progress.provenance, progress.code_hash) | {

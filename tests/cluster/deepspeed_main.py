@@ -1,5 +1,6 @@
 """Under torchrun: every case of test_deepspeed.py that needs two ranks, in one launch."""
 
+import json
 import os
 import signal
 import sys
@@ -9,9 +10,12 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
+from benchmarks.sharding import measure
 from dist_msml.core.stop import Stopped
+from dist_msml.core.world import join_world
+from dist_msml.evaluation.checks import open_data
 from dist_msml.training.loop import Loop
-from tests.support import tiny_run
+from tests.support import tiny_run, tiny_settings
 
 SHORT = ["train.steps=4", "eval.val_every=4", "eval.episodes=4", "eval.val_episodes=2"]
 # Rank 0 has two parts a step, and rank 1 has one.
@@ -38,7 +42,34 @@ CASES = {
     "idle": [*UNTRAINED, "train.tasks_per_step=1"],
     "bf16": [*UNTRAINED, "precision=bf16", "model.options.width=2", "train.steps=2"],
 }
-ENGINES = {"ddp": []} | {f"zero{n}": ["engine=deepspeed", f"deepspeed.zero_stage={n}"] for n in range(3)}
+ENGINES = {"ddp": []} | {f"zero{n}": ["engine=deepspeed", f"deepspeed.zero_stage={n}"] for n in range(4)}
+ENGINES |= {f"offload{n}": [*ENGINES[f"zero{n}"], "deepspeed.offload=true"] for n in (1, 2, 3)}
+ENGINES |= {"checkpointing": ["model.activation_checkpointing=true"]}
+# A small ViT. Its keys' bias would have a gradient of pure rounding, which Adam blows up.
+VIT = [
+    "model.backbone=test_vit",
+    "model.weights=random",
+    "model.options=None",
+    "model.options.qkv_bias=false",
+    "model.options.depth=2",
+    "data.size=32",
+    "data.resize=32",
+    "train.backbone=all",
+    "train.lr=1e-4",
+]
+#: What only stage 3 could get wrong.
+SHARDED = {
+    "vit": [*UNTRAINED, *VIT, "train.tasks_per_step=2", "eval.val_episodes=1", "eval.val_every=2"],
+    "recomputed": [*UNTRAINED, *VIT, "train.tasks_per_step=1", "train.micro_batch=4", "train.steps=2"],
+    "statistics": [*UNTRAINED, "model.norm=support", "train.tasks_per_step=1", "train.steps=2"],
+    "frozen": [*UNTRAINED, "train.backbone=none", "method.learn_step_size=true"],
+}
+PAIRS = [
+    *((case, f"zero{n}") for case in CASES for n in range(4) if (case, n) != ("metasgd", 3)),
+    *((case, "zero3") for case in SHARDED),
+    *(("msml", "offload1"), ("metasgd", "offload2"), ("msml", "offload3"), ("recomputed", "offload3")),
+    *((case, "checkpointing") for case in ("msml", "metasgd", "statistics")),
+]
 
 
 def run_until(place, folder, *overrides):
@@ -55,14 +86,34 @@ def run_until(place, folder, *overrides):
         raise AssertionError("the run did not stop")
 
 
+def memory_by_engine():
+    """What `benchmarks.sharding` measures, for a ViT with eight blocks."""
+    base = [
+        *VIT,
+        "model.options.depth=8",
+        "model.options.embed_dim=256",
+        "train.tasks_per_step=2",
+        "train.queries=1",
+    ]
+    with join_world(tiny_settings()) as world:
+        choices = {name: tiny_settings(*base, *ENGINES[name]) for name in ("ddp", "zero3")}
+        return {name: measure(each, open_data(each.data.path), world) for name, each in choices.items()}
+
+
 def main(root):
     dist.init_process_group("gloo")
-    for case, overrides in CASES.items():
-        for engine, choice in ENGINES.items():
-            tiny_run(root / f"{case}-{engine}", *overrides, *choice)
+    cases = CASES | SHARDED
+    for case, engine in [*((case, "ddp") for case in cases), *PAIRS]:
+        tiny_run(root / f"{case}-{engine}", *cases[case], *ENGINES[engine])
+    (root / f"held-{dist.get_rank()}.json").write_text(json.dumps(memory_by_engine()))
     msml = CASES["msml"]
     tiny_run(root / "msml-json", *msml, "engine=deepspeed", f"deepspeed.config={root / 'own.json'}")
-    run_until(("train", 2), root / "half", *msml, *ENGINES["zero2"])
+    tiny_run(root / "msml-json3", *msml, "engine=deepspeed", f"deepspeed.config={root / 'own3.json'}")
+    for engine in ("zero2", "zero3"):
+        run_until(("train", 2), root / f"half-{engine}", *msml, *ENGINES[engine])
+    for place, engine in [(("pretrain", 1), "ddp"), (("train", 1), "zero3"), (("train", 2), "offload2")]:
+        run_until(place, root / "msml-relay3", *msml, *ENGINES[engine])
+    tiny_run(root / "msml-relay3", *msml, *ENGINES["offload3"])
     relay = [
         (("pretrain", 1), "ddp"),
         (("pretrain", 3), "zero1"),

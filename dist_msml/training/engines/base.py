@@ -75,8 +75,11 @@ class Engine(ABC):
     def step(self, parts: Iterable[Part]) -> Tensor:
         """Take one step, together with the other ranks. Returns the metrics, summed over parts and ranks."""
 
+    def close(self) -> None:  # noqa: B027
+        """Leave whole parameters in the model. Every rank calls this after the last step."""
+
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Whole tensors named `<parameter>/<state>`, the same from every engine. Every rank calls this."""
+        """On rank 0, whole tensors named `<parameter>/<state>`, from any engine. Every rank calls this."""
         return self._elementwise_state() | _state_of(self.update.whole, self._named_whole)
 
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""DeepSpeed, at ZeRO stage 0, 1 or 2: it reduces the gradients, and shards them and the optimizer.
+"""DeepSpeed: it reduces the gradients, and shards them and the optimizer. zero3.py shards the weights too.
 
 It is given one flat parameter for each optimizer group, of which the model's parameters are views. So its
 hooks never meet an inner gradient, convolutions keep their memory layout, and every rank sends the same
@@ -6,13 +6,15 @@ gradients in the same order, even one with no task. What needs whole matrices st
 """
 
 import logging
+import math
 import os
 import sys
 import weakref
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,26 +36,96 @@ class _FlatParameters(nn.Module):
         return torch.stack([a.dot(b) for a, b in zip(self.flat, gradients, strict=True)]).sum()
 
 
-class DeepSpeed(Engine):
-    def __init__(self, update: Update, world: World, settings: DeepSpeedSettings) -> None:
+class Piece(NamedTuple):
+    """A flat parameter: its layout, what this rank's optimizer holds of it, and its parameters' names."""
+
+    layout: Layout
+    shard: Tensor
+    names: list[str]
+
+
+class FlatEngine(Engine):
+    """What all stages share: stepping, and the way between flat shards and a checkpoint's whole tensors."""
+
+    def __init__(self, update: Update, world: World) -> None:
         super().__init__(update, world)
         assert update.optimizer
         self.optimizer = update.optimizer
+        self.message = GradientMessage(parameters_of(update.whole), update.metrics, world.device)
+
+    def start(self, module: nn.Module, config: dict[str, Any]) -> None:
+        """`module` has the flat parameters, which the optimizer's groups hold by now."""
+        zero = config["zero_optimization"]
+        self.sharded = zero["stage"] > 0
+        self.engine = _initialize(module, self.optimizer, config, self.world)
+        self.destroy = weakref.finalize(self, self.engine.destroy)
+        self.destroy.atexit = False
+        offload = ", with the optimizer on the host" * ("offload_optimizer" in zero)
+        self.world.say(f"DeepSpeed: ZeRO stage {zero['stage']}{offload}")
+
+    def finish_step(self) -> Tensor:
+        with redirect_stdout(sys.stderr):
+            self.engine.step()
+        self.world.sum(self.message.buffer)
+        if self.update.whole:
+            self.update.whole.step()
+        # ZeRO skips a step whose gradient's norm is not finite, where the run should end.
+        return self.message.metrics * (1.0 if self.engine.was_step_applied() else math.nan)
+
+    @abstractmethod
+    def pieces(self) -> Iterator[Piece]: ...
+
+    def _elementwise_state(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for layout, shard, names in self.pieces():
+            for key, value in sorted(self.optimizer.state.get(shard, {}).items()):
+                whole = value if key == "step" else self._whole(value)
+                if self.world.leader:
+                    values = [whole] * len(names) if key == "step" else layout.views(whole.cpu())
+                    state |= {f"{name}/{key}": value for name, value in zip(names, values, strict=True)}
+        return state
+
+    def _load_elementwise_state(self, state: dict[str, Tensor]) -> None:
+        keys = {label.rsplit("/", 1)[1] for label in state}
+        for layout, shard, names in self.pieces():
+            for key in keys:
+                values = [state[f"{name}/{key}"] for name in names]
+                if key == "step":  # only a fused optimizer counts on the device
+                    device = shard.device if self.optimizer.defaults.get("fused") else "cpu"
+                    self.optimizer.state[shard][key] = values[0].to(device, copy=True)
+                else:
+                    self.optimizer.state[shard][key] = self._own(layout, values, len(shard)).to(shard.device)
+
+    def _whole(self, shard: Tensor) -> Tensor:
+        """ZeRO pads a flat parameter, and gives rank r the r-th of its equal pieces."""
+        if not self.sharded:
+            return shard
+        whole = torch.zeros(self.world.size, len(shard), device=self.world.device)
+        whole[self.world.rank].copy_(shard)
+        return self.world.sum(whole).flatten()
+
+    def _own(self, layout: Layout, values: list[Tensor], size: int) -> Tensor:
+        whole = torch.zeros(size * self.world.size if self.sharded else size)
+        for view, value in zip(layout.views(whole), values, strict=True):
+            view.copy_(value)
+        return whole[self.world.rank * size :][:size].clone() if self.sharded else whole
+
+
+class DeepSpeed(FlatEngine):
+    """Stages 0 to 2."""
+
+    def __init__(self, update: Update, world: World, config: dict[str, Any]) -> None:
+        super().__init__(update, world)
         self.layouts = [Layout(group["params"]) for group in self.optimizer.param_groups]
         module = _FlatParameters(self.layouts)
         for group, flat in zip(self.optimizer.param_groups, module.flat, strict=True):
             group["params"] = [flat]
-        config = deepspeed_config(settings)
-        zero = config["zero_optimization"]
-        zero.setdefault("reduce_bucket_size", sum(layout.size for layout in self.layouts))  # else 2 GB
-        self.sharded = zero["stage"] > 0
-        self.engine = _initialize(module, self.optimizer, config, world)
-        weakref.finalize(self, self.engine.destroy).atexit = False
+        size = sum(layout.size for layout in self.layouts)
+        config["zero_optimization"].setdefault("reduce_bucket_size", size)  # else 2 GB
+        self.start(module, config)
         for layout, flat in zip(self.layouts, module.flat, strict=True):  # ZeRO has moved them
             for parameter, view in zip(layout.parameters, layout.views(flat.data), strict=True):
                 parameter.data = view
-        self.message = GradientMessage(parameters_of(update.whole), update.metrics, world.device)
-        world.say(f"DeepSpeed: ZeRO stage {zero['stage']}")
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         self.message.buffer.zero_()
@@ -64,47 +136,12 @@ class DeepSpeed(Engine):
             parameter.grad = None
         with redirect_stdout(sys.stderr):
             self.engine.backward(self.engine(gradients))
-            self.engine.step()
-        self.world.sum(self.message.buffer)
-        if self.update.whole:
-            self.update.whole.step()
-        return self.message.metrics.clone()
+        return self.finish_step()
 
-    def _elementwise_state(self) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = {}
-        for layout, shard, names in self._groups():
-            for key, value in sorted(self.optimizer.state.get(shard, {}).items()):
-                values = [value] * len(names) if key == "step" else layout.views(self._whole(value))
-                state |= {f"{name}/{key}": value for name, value in zip(names, values, strict=True)}
-        return state
-
-    def _load_elementwise_state(self, state: dict[str, Tensor]) -> None:
-        keys = {label.rsplit("/", 1)[1] for label in state}
-        nested: dict[int, dict[str, Tensor]] = {}
-        for index, (layout, shard, names) in enumerate(self._groups()):
-            for key in keys:
-                values = [state[f"{name}/{key}"] for name in names]
-                value = values[0] if key == "step" else self._own(layout.pack(values), len(shard))
-                nested.setdefault(index, {})[key] = value
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": nested})
-
-    def _groups(self) -> Iterator[tuple[Layout, Tensor, list[str]]]:
-        """For each group: its layout, what this rank's optimizer holds of it, and its parameters' names."""
+    def pieces(self) -> Iterator[Piece]:
         names = iter(self.named)
         for layout, group in zip(self.layouts, self.optimizer.param_groups, strict=True):
-            yield layout, group["params"][0], [next(names) for _ in layout.parameters]
-
-    def _whole(self, shard: Tensor) -> Tensor:
-        """ZeRO pads a group, and gives rank r the r-th of its equal pieces."""
-        if not self.sharded:
-            return shard
-        whole = shard.new_zeros(self.world.size, len(shard))
-        whole[self.world.rank] = shard
-        return self.world.sum(whole).flatten()
-
-    def _own(self, whole: Tensor, size: int) -> Tensor:
-        piece = whole[self.world.rank * size :][:size] if self.sharded else whole
-        return torch.cat([piece, piece.new_zeros(size - len(piece))])
+            yield Piece(layout, group["params"][0], [next(names) for _ in layout.parameters])
 
 
 def check_deepspeed(settings: DeepSpeedSettings, device: torch.device) -> None:

@@ -9,11 +9,11 @@ from dist_msml.core.errors import UserError
 from dist_msml.settings import DeepSpeedSettings
 
 #: The trainer weights its losses for a sum over parts and ranks, and adds up the parts itself.
-FIXED = {
+FIXED: dict[str, Any] = {
     "train_micro_batch_size_per_gpu": 1,
-    "gradient_allreduce_op": "sum",
     "gradient_clipping": 0.0,
     "zero_allow_untested_optimizer": True,
+    "zero_force_ds_cpu_optimizer": False,
 }
 REPORTS = ("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "comms_logger")
 ZERO_TUNING = (
@@ -26,6 +26,23 @@ ZERO_TUNING = (
     "reduce_scatter",
     "round_robin_gradients",
 )
+#: At stage 3 a block is what is gathered, reduced and stepped at once, so these have nothing to tune.
+BLOCKWISE = (
+    "sub_group_size",
+    "stage3_prefetch_bucket_size",
+    "stage3_param_persistence_threshold",
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+    "stage3_gather_16bit_weights_on_model_save",
+)
+STAGE_3: dict[str, Any] = {
+    "stage": 3,
+    "sub_group_size": 1,
+    "reduce_bucket_size": 1,
+    "contiguous_gradients": False,
+    "overlap_comm": False,
+    "stage3_param_persistence_threshold": 0,
+}
 REASONS = {
     ("fp16", "bf16", "bfloat16", "amp", "torch_autocast"): (
         "the Stiefel update and the inner loop need float32 weights; precision=bf16 keeps them so"
@@ -39,8 +56,11 @@ REASONS = {
     (
         "gradient_clipping",
     ): "the norm would leave out the Stiefel head, and the weights would differ from ddp's",
-    ("offload_param",): "the inner loop reads whole parameters on the device",
-    ("offload_optimizer", "cpu_offload"): "the optimizer's state is kept on the device",
+    ("offload_param",): "the weights stay on the devices, where stage 3 shards them",
+    (
+        "offload_optimizer",
+        "cpu_offload",
+    ): 'write "offload_optimizer": {"device": "cpu"}, and pin_memory if you like',
 }
 
 
@@ -48,22 +68,36 @@ def deepspeed_config(settings: DeepSpeedSettings) -> dict[str, Any]:
     """What `deepspeed.initialize` is given, or a UserError for every setting that cannot be honoured."""
     own = _read(Path(settings.config).expanduser()) if settings.config else {}
     zero = own.pop("zero_optimization", {})
-    if refusals := [*_refusals(own, REPORTS, ""), *_refusals(zero, ZERO_TUNING, "zero_optimization.")]:
+    offload = zero.pop("offload_optimizer") if _on_host(zero.get("offload_optimizer")) else None
+    allowed = ZERO_TUNING + BLOCKWISE
+    if refusals := [*_refusals(own, REPORTS, ""), *_refusals(zero, allowed, "zero_optimization.")]:
         raise UserError(f"{settings.config} has settings that dist-msml cannot use:\n" + "\n".join(refusals))
     stage = zero.get("stage", settings.zero_stage)
     if settings.zero_stage not in (0, stage):
         raise UserError(
             f"deepspeed.zero_stage is {settings.zero_stage}, but {settings.config} says {stage!r}"
         )
-    if stage not in (0, 1, 2):
-        raise UserError(
-            f"ZeRO stage {stage!r} is not supported: use 0, 1 or 2. Stage 3 splits the parameters, "
-            "and the inner loop and the Stiefel update need them whole."
-        )
-    tuning = {key: zero[key] for key in ZERO_TUNING if key in zero}
-    # Given a norm that is not finite, ZeRO skips the step in silence, where the run should end.
-    tuning |= {"stage": stage, "compute_grad_norm": stage == 0}
-    return FIXED | {key: own[key] for key in REPORTS if key in own} | {"zero_optimization": tuning}
+    if stage not in (0, 1, 2, 3):
+        raise UserError(f"there is no ZeRO stage {stage!r}: use 0, 1, 2 or 3")
+    offload = offload or ({"device": "cpu", "pin_memory": True} if settings.offload else None)
+    if offload and not stage:
+        raise UserError("only a sharded optimizer can be offloaded: use ZeRO stage 1, 2 or 3")
+    config = FIXED | {key: own[key] for key in REPORTS if key in own}
+    if stage == 3:
+        config["managed_gradient_accumulation"], tuning = False, dict(STAGE_3)
+    else:
+        config["gradient_allreduce_op"], tuning = "sum", {k: zero[k] for k in ZERO_TUNING if k in zero}
+        # The norm costs a wait for the device, but offloading cannot do without it.
+        tuning |= {"stage": stage, "compute_grad_norm": stage == 0 or bool(offload)}
+    return config | {"zero_optimization": tuning | ({"offload_optimizer": offload} if offload else {})}
+
+
+def _on_host(offload: Any) -> bool:
+    return (
+        isinstance(offload, dict)
+        and offload.get("device") == "cpu"
+        and {*offload} <= {"device", "pin_memory"}
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:
