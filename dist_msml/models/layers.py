@@ -188,7 +188,7 @@ class ConvNorm(nn.Module):
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if weight.dim() == 5:
             return conv2d(x, weight, bias, self.stride, self.padding)
-        if self.stride == 1 and winograd.suits(x, weight, fewest_channels=128):
+        if self.stride == 1 and winograd.suits(x, weight, fewest_channels=64):
             # Small tiles keep the rounding near that of summing in another order, as other ranks would.
             result = winograd.convolve(x, weight, largest_tile=5)
             return result if bias is None else result + bias[:, None, None]

@@ -28,7 +28,9 @@ from dist_msml.training.objectives.base import Batch
 from dist_msml.training.phase import Phase, scheduled
 
 CALIBRATION_IMAGES = 128
-CPU_PASS_BYTES = 32 << 20  # of activations: larger passes leave the caches, and smaller ones repeat overheads
+# The activations of a pass on a CPU. In bf16 they should stay in the caches. In float32 arithmetic takes
+# most of the time, and Winograd's convolution saves much of it only on many images at once.
+CPU_PASS_BYTES = {"bf16": 32 << 20, "fp32": 512 << 20}
 
 
 class Pretraining(Phase):
@@ -120,7 +122,7 @@ class Pretraining(Phase):
         if not self.groups:
             return [[world.share(range(part, self.batch, parts))] for part in range(parts)]
         mine = [range(group, self.batch, self.groups) for group in world.share(range(self.groups))]
-        room = CPU_PASS_BYTES if world.device.type == "cpu" else world.work_bytes
+        room = CPU_PASS_BYTES[world.precision] if world.device.type == "cpu" else world.work_bytes
         parts = max(parts, -(-sum(map(len, mine)) * self.backbone.activation_bytes // room))
         return [mine[part::parts] for part in range(min(parts, len(mine)))]
 
