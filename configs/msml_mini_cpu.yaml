@@ -23,7 +23,7 @@ pretrain:
   augment: {area: 0.4, flip: true, colour: 0.25}
 train:
   steps: 100
-  tasks_per_step: 4
+  tasks_per_step: 8
   queries: 5
   turn_classes: true
   backbone: none

@@ -1,5 +1,7 @@
 """Classify images, given a few labelled ones, and print CSV: path,label,probability."""
 
+__lazy_modules__ = ["dist_msml.data.images", "dist_msml.importers.support", "dist_msml.inference.classifier"]
+
 import argparse
 import csv
 import io
@@ -7,15 +9,14 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dist_msml.core.errors import UserError, reported_errors, say
 from dist_msml.core.process import tune_process
 from dist_msml.core.spreadsheet import label_cell, path_cell
+from dist_msml.data.images import find_images
 from dist_msml.importers.reading import Reading, add_reading_options
-
-if TYPE_CHECKING:
-    from dist_msml.inference.classifier import Classifier
+from dist_msml.importers.support import read_support
+from dist_msml.inference.classifier import Classifier, check_writable, load
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -51,8 +52,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _find(words: list[str]) -> list[str]:
-    from dist_msml.data.images import find_images
-
     paths: list[str] = []
     for word in words:
         if not os.path.exists(word):
@@ -74,15 +73,7 @@ def _classifier(arguments: argparse.Namespace, overrides: list[str]) -> "Classif
         )
     if not (saved or arguments.support):
         raise UserError("give the labelled images with --support DIR, in a folder for each class")
-    from dist_msml.importers.support import read_support
-
     support = {} if saved else read_support(Path(arguments.support), Reading.take(vars(arguments)))
-    from dist_msml.inference.classifier import (  # torch takes seconds to import
-        Classifier,
-        check_writable,
-        load,
-    )
-
     if arguments.save:
         check_writable(arguments.save)
     if saved:

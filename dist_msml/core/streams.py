@@ -18,6 +18,7 @@ class Stream(IntEnum):
     CALIBRATION = 6
     TURNS = 7
     RELATED = 8
+    ONE_CLASS = 9
 
 
 def uniforms(seed: int, stream: Stream, indices: Sequence[int], *shape: int) -> np.ndarray:

@@ -50,6 +50,12 @@ def parallel_map[Job, Result](function: Callable[[Job], Result], jobs: Sequence[
         yield result
 
 
+def threaded_map[Job, Result](function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
+    """The same for jobs that mostly read, hash and write, during which other threads can run."""
+    with ThreadPoolExecutor(usable_cores()) as executor:
+        yield from _in_order(executor, function, jobs, usable_cores())
+
+
 class Workers:
     """For work that comes bit by bit, from several threads, with no end in sight.
 

@@ -1,12 +1,14 @@
 """A prepared data set, as training and evaluation see it."""
 
+__lazy_modules__ = ["dist_msml.data.synthetic"]
+
 import hashlib
 import math
 import os
 import shlex
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, batched, pairwise
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,10 +20,11 @@ from dist_msml.data import SPLITS
 from dist_msml.data.cache import Cache
 from dist_msml.data.decoded import DecodedSplit, Decoding
 from dist_msml.data.fetch import MissingError, is_url
-from dist_msml.data.fingerprints import DTYPE, fingerprint
+from dist_msml.data.fingerprints import DTYPE, fingerprints_of
 from dist_msml.data.images import decode
 from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Shard, Split, parse_manifest
 from dist_msml.data.shards import ADVICE, ShardError, ShardStore
+from dist_msml.data.synthetic import synthetic_folder
 
 __all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
 
@@ -126,8 +129,6 @@ def open_dataset(location: str | os.PathLike[str]) -> Dataset:
     """Open a prepared folder, the fsspec address of one, or "synthetic". Only the manifest is read."""
     location = os.fspath(location)
     if location == "synthetic":
-        from dist_msml.data.synthetic import synthetic_folder
-
         location = str(synthetic_folder())
     if is_url(location):
         location = location.replace(f"/{MANIFEST}", "")
@@ -158,7 +159,8 @@ def _prepared_folder(path: Path) -> Path:
 
 
 def _shard_fingerprints(store: ShardStore, shard: Shard) -> bytes:
-    return b"".join(fingerprint(decode(content, name)[0]) for name, content in store.images(shard))
+    images = (decode(content, name)[0] for name, content in store.images(shard))
+    return b"".join(b"".join(fingerprints_of(group)) for group in batched(images, 128))
 
 
 def _rotated(stored: ImageClass, degrees: int) -> ImageClass:

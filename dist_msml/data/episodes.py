@@ -31,7 +31,7 @@ class Episodes:
         self.images = shape.ways * (shape.shots + shape.queries)
 
     def draw(self, indices: Sequence[int]) -> Draw:
-        ways, shots, s = self.shape.ways, self.shape.shots, self.support
+        shots, s = self.shape.shots, self.support
         classes, picks, lots = self._uniforms(indices)
         sizes = np.full(classes.shape, self.shape.queries)
         if self.shape.query_dirichlet:
@@ -61,11 +61,6 @@ class Episodes:
         """The rows of any number of episodes, a few at a time."""
         return (self.draw(some).rows for some in batched(indices, 256))
 
-    def turns(self, indices: Sequence[int], labels: np.ndarray) -> np.ndarray:
-        """Quarter turns from 1 to 3 for images with these labels [episodes, images], one for each class."""
-        by_class = 1 + (3 * uniforms(self.seed, Stream.TURNS, indices, self.shape.ways)).astype(np.int64)
-        return np.take_along_axis(by_class, labels, 1)
-
     def _uniforms(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The classes [episodes, ways], and the uniforms that pick their images and shuffle the queries."""
         ways = self.shape.ways
@@ -87,28 +82,6 @@ class Episodes:
             shares[row] = generator.dirichlet(np.full(ways, concentration))
             generator.random(out=more[row])
         return shares, more
-
-
-class RelatedEpisodes(Episodes):
-    """A `share` of the episodes take their classes from as few families as they can, such as one alphabet."""
-
-    def __init__(
-        self, counts: np.ndarray, shape: EpisodeSettings, seed: int, families: Sequence[Any], share: float
-    ) -> None:
-        super().__init__(counts, shape, seed, Stream.TRAIN)
-        numbers = {family: number for number, family in enumerate(dict.fromkeys(families))}
-        self.families, self.share = np.array([numbers[family] for family in families]), share
-
-    def _uniforms(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        classes, picks, lots = super()._uniforms(indices)
-        draws = uniforms(self.seed, Stream.RELATED, indices, 2 * len(self.counts) + 1)
-        for row in np.flatnonzero(draws[:, 0] < self.share):
-            by_class, by_family = draws[row, 1:].reshape(2, -1)
-            # A family comes as early as its earliest class, so every class is about equally likely.
-            order = np.ones_like(by_family)
-            np.minimum.at(order, self.families, by_family)
-            classes[row] = np.lexsort((by_class, order[self.families]))[: self.shape.ways]
-        return classes, picks, lots
 
 
 def _apportion(shares: np.ndarray, room: np.ndarray, total: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import xxhash
 from PIL import Image
 
 DTYPE = np.dtype("<u8")
-"""Manifests and weights hold fingerprints, so neither this nor `fingerprint` may change."""
+"""Manifests and weights hold fingerprints, so neither this nor `fingerprints_of` may change."""
 SIDE = 16
 NEAR = 5
 """Of 64 bits, how many may differ between two copies of a picture."""
@@ -19,14 +19,19 @@ WINDOW = 4
 _COSINES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(SIDE) + 0.5) / SIDE) * (2 / SIDE) ** 0.5
 
 
-def fingerprint(image: Image.Image) -> bytes:
-    """Eight bytes: the signs of the lowest 8 x 8 frequencies of the picture in grey."""
-    small = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
-    waves = _COSINES @ np.frombuffer(small.tobytes(), np.uint8).reshape(SIDE, SIDE) @ _COSINES.T
-    if np.count_nonzero(np.abs(waves) > 0.25) < 24 or np.linalg.matrix_rank(waves, tol=2) < 3:
-        # Plain colours, stripes and blocks have too few free signs to tell apart. Only exact copies match.
-        return xxhash.xxh3_64_digest(image.convert("RGB").tobytes())
-    return np.packbits(waves > 1e-6).tobytes()
+def fingerprints_of(images: Sequence[Image.Image]) -> list[bytes]:
+    """Eight bytes for each: the signs of the lowest 8 x 8 frequencies of the picture in grey."""
+    small = b"".join(
+        image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4).tobytes()
+        for image in images
+    )
+    waves = _COSINES @ np.frombuffer(small, np.uint8).reshape(-1, SIDE, SIDE) @ _COSINES.T
+    # Plain colours, stripes and blocks have too few free signs to tell apart. Only exact copies match.
+    plain = ((np.abs(waves) > 0.25).sum((1, 2)) < 24) | (np.linalg.matrix_rank(waves, tol=2) < 3)
+    return [
+        xxhash.xxh3_64_digest(image.convert("RGB").tobytes()) if exact else signs.tobytes()
+        for image, exact, signs in zip(images, plain, np.packbits(waves > 1e-6, axis=2), strict=True)
+    ]
 
 
 def is_overlap(shared: float, smaller: int) -> bool:

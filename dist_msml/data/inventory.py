@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.workers import parallel_map, progress, usable_cores
 from dist_msml.data.blobs import Blob, SourceClass, Spool
-from dist_msml.data.fingerprints import fingerprint, is_overlap, overlaps
+from dist_msml.data.fingerprints import fingerprints_of, is_overlap, overlaps
 from dist_msml.data.images import hash_pixels, store
 from dist_msml.data.manifest import ImageClass
 
@@ -78,7 +78,7 @@ class _Checked(NamedTuple):
     extension: str
     converted: bytes | None
     shrunk: bool
-    fingerprint: bytes
+    fingerprint: bytes = b""
 
 
 def take_inventory(
@@ -151,20 +151,22 @@ def _check_all(blobs: list[Blob], shorter_side: int) -> Iterator[_Checked | str]
 def _check(blobs: list[Blob], shorter_side: int) -> list[_Checked | str]:
     """For each image its hash and stored form, or what is wrong with it."""
     results: list[_Checked | str] = []
+    images = []
     for blob in blobs:
         try:
             content = blob.read()
             stored = store(content, blob.name, shorter_side)
             converted = None if stored.content is content else stored.content
-            pixels, looks = hash_pixels(stored.image), fingerprint(stored.image)
-            results.append(_Checked(pixels, stored.extension, converted, stored.shrunk, looks))
+            results.append(_Checked(hash_pixels(stored.image), stored.extension, converted, stored.shrunk))
+            images.append(stored.image)
         except UserError as error:
             results.append(str(error))
         except OSError as error:
             if error.errno == errno.ENOMEM:
                 raise MemoryError from None
             results.append(f"{blob.name} cannot be read: {error.strerror or error}")
-    return results
+    looks = iter(fingerprints_of(images))
+    return [it if isinstance(it, str) else it._replace(fingerprint=next(looks)) for it in results]
 
 
 def _unreadable(problems: list[str]) -> UserError:

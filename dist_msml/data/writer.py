@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.files import atomic_path, write_text
-from dist_msml.core.workers import parallel_map, progress
+from dist_msml.core.workers import progress, threaded_map
 from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import SourceClass, Spool
 from dist_msml.data.fetch import MissingError, is_url
@@ -200,7 +200,7 @@ def _write_shards(
             )
     written = []
     with progress("writing shards", sum(len(job.samples) for job in jobs)) as bar:
-        for shard in parallel_map(_write_shard, jobs):
+        for shard in threaded_map(_write_shard, jobs):
             written.append(shard)
             bar.update(shard.count)
     # Names carry a hash of all the bytes, so that a new set never writes over the shards of an old one.

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import tee
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from dist_msml.core.files import cache_dir
 from dist_msml.core.world import World
-from dist_msml.data.augment import Transform
+from dist_msml.data.augment import TURNS, Transform, turn
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.evaluation.feature_cache import FeatureCache
 from dist_msml.models.backbone import Backbone
@@ -28,7 +29,8 @@ def images_at_once(backbone: Backbone, world: World) -> int:
 class FeatureBank:
     """The features of the pool rows that appear in `wanted`. The ranks share the work and the result.
 
-    With `keep`, they are read from the cache on disk and added to it.
+    Row r + k len(pool) is image r after k quarter turns. With `keep`, the features are read from the cache
+    on disk and added to it.
     """
 
     def __init__(
@@ -41,10 +43,10 @@ class FeatureBank:
         check_stop: Callable[[], None] = lambda: None,
         keep: bool = True,
     ) -> None:
-        needed = np.zeros(len(pool), bool)
+        needed = np.zeros(TURNS * len(pool), bool)
         for rows in wanted:
             needed[rows] = True
-            if needed.all():
+            if needed[: len(pool)].all():
                 break
         self.places, self.world = np.cumsum(needed) - 1, world
         self.features = _allocate(int(needed.sum()), backbone.features, pool.budget // 2, world.device)
@@ -92,7 +94,9 @@ class FeatureBank:
         size = -(-eighth // -(-eighth // images_at_once(backbone, world)))
         stride = size * world.size
         mine = range(size * world.rank, len(rows), stride)
-        batches = pool.stream((np.resize(rows[at : at + size], size) for at in mine), once=True)
+        ahead, padded = tee(np.resize(rows[at : at + size], size) for at in mine)
+        pixels = pool.stream((some % len(pool) for some in ahead), once=True)
+        batches = (turn(images, some // len(pool)) for images, some in zip(pixels, padded, strict=True))
         span = stride * max(1, BETWEEN_MESSAGES // size)
         with world.progress("embed", len(rows), "image", quiet=True) as bar:
             for start in range(0, len(rows), span):

@@ -39,6 +39,8 @@ class Method(nn.Module):
     independent_queries = False
     #: False where there is nothing to learn from tasks: `train` then pretrains and tests.
     meta_trains = True
+    #: Whether it could learn to count on even queries, and so meta-trains on uneven ones.
+    trains_unevenly = False
     #: Parameters that may keep their first values, where a changed setting adds them to a finished run.
     usable_untrained: ClassVar[tuple[str, ...]] = ()
     #: Whether its features are the backbone's last map, flattened from `backbone.map_shape`.

@@ -156,6 +156,7 @@ class TrainSettings(ScheduleSettings):
     tasks_per_part: Count | None = None
     micro_batch: Count | None = None
     fixed_tasks: Count | None = None
+    images_per_class: Count | None = None
     ways: Annotated[int, Field(ge=2)] | None = None
     queries: Count | None = None
     turn_classes: bool = False
@@ -223,6 +224,11 @@ class Settings(Section):
             raise ValueError(
                 "eval.split=val would score classes that are trained on: set eval.split=test, "
                 "or train a run with data.train_on=train"
+            )
+        needed = self.train_episode.shots + self.train_episode.queries
+        if self.train.steps and (self.train.images_per_class or needed) < needed:
+            raise ValueError(
+                f"a training task takes {needed} images of a class: set train.images_per_class=None"
             )
         return self
 

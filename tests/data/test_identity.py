@@ -12,7 +12,7 @@ from PIL import Image
 from dist_msml.core.errors import UserError
 from dist_msml.data import identity
 from dist_msml.data.dataset import open_dataset
-from dist_msml.data.fingerprints import fingerprint
+from dist_msml.data.fingerprints import fingerprints_of
 from dist_msml.data.identity import class_identities, seen_classes
 from dist_msml.data.names import read_names, spelling
 from dist_msml.data.synthetic import draw_class
@@ -160,7 +160,7 @@ def test_spellings():
 def test_fingerprints_never_change():
     """Manifests and weights hold them."""
     pixels = np.frombuffer(b"".join(hashlib.sha256(bytes([i])).digest() for i in range(32)), np.uint8)
-    assert fingerprint(Image.fromarray(pixels.reshape(32, 32))).hex() == "f086ae3c5b634174"
+    assert fingerprints_of([Image.fromarray(pixels.reshape(32, 32))])[0].hex() == "f086ae3c5b634174"
 
 
 def test_a_large_split_is_recorded_in_part(seen, written, monkeypatch):

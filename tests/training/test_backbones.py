@@ -148,6 +148,12 @@ def test_a_wrn_of_any_depth_and_width_has_its_layers():
     assert Backbone(net, "frozen", 1, 19).features == 192
 
 
+def test_a_wrn_may_widen_its_features():
+    assert Backbone(WideResNet(10, 1, 3, 0.0, features=200), "frozen", 3, 16).features == 200
+    with pytest.raises(UserError, match="features is a positive whole number"):
+        WideResNet(10, 1, 3, 0.0, features=0.5)
+
+
 def test_mirrored_features_are_the_mean_of_both_views_except_in_pretraining():
     net, images = WideResNet(10, 1, 3, 0.5), torch.randn(4, 3, 16, 16)
     backbone, how = Backbone(net, "frozen", 3, 16, mirror=True), Pass(keys=torch.arange(4))

@@ -8,9 +8,10 @@ from dist_msml.core.streams import Stream, choose, uniforms
 from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, Transform, turn
 from dist_msml.data.dataset import open_dataset
-from dist_msml.data.episodes import Episodes, RelatedEpisodes
+from dist_msml.data.episodes import Episodes
 from dist_msml.data.pool import Pool
-from dist_msml.settings import AugmentSettings, DataSettings, EpisodeSettings
+from dist_msml.data.training_episodes import TrainingEpisodes
+from dist_msml.settings import AugmentSettings, DataSettings, EpisodeSettings, TrainSettings
 
 CPU = torch.device("cpu")
 
@@ -41,13 +42,27 @@ def test_an_episode_has_distinct_images_of_distinct_classes(ways, shots, queries
 @pytest.mark.parametrize(("ways", "fewest"), [(5, 1), (12, 2)])
 def test_a_share_of_the_tasks_is_drawn_from_related_classes(ways, fewest):
     counts, shape, families = np.full(200, 4), EpisodeSettings(ways=ways, queries=1), np.arange(200) % 25
-    classes = RelatedEpisodes(counts, shape, 0, families, 0.25).draw(range(800)).rows[:, :ways] // 4
+    episodes = TrainingEpisodes(counts, families, shape, 0, TrainSettings(related=0.25))
+    classes = episodes.draw(range(800)).rows[:, :ways] // 4
     ordinary = Episodes(counts, shape, 0, Stream.TRAIN).draw(range(800)).rows[:, :ways] // 4
     related = np.array([len(set(row)) == fewest for row in families[classes]])
     assert 160 < related.sum() < 240
     assert all(len(set(row)) == ways for row in classes)
     assert set(families[classes[related]].ravel()) == set(families)
     assert (classes[~related] == ordinary[~related]).all()
+
+
+def test_training_may_keep_to_the_first_images_of_each_class():
+    settings, shape = TrainSettings(images_per_class=6), EpisodeSettings(queries=2)
+    rows = TrainingEpisodes(np.full(8, 50), range(8), shape, 0, settings).draw(range(200)).rows
+    assert set(rows.ravel()) == {50 * label + image for label in range(8) for image in range(6)}
+
+
+def test_uneven_training_tasks_include_queries_of_one_class():
+    episodes = TrainingEpisodes(np.full(8, 90), range(8), EpisodeSettings(), 0, TrainSettings(), uneven=True)
+    largest = np.array([np.bincount(row).max() for row in episodes.draw(range(800)).labels[:, 5:]])
+    assert 30 < (largest == 75).sum() < 70
+    assert np.median(largest) > 25
 
 
 def test_every_ordered_choice_is_equally_likely():
@@ -128,7 +143,8 @@ def test_flipping_mirrors_about_half_of_the_images():
 
 
 def test_a_class_is_turned_as_one_whatever_the_batch():
-    episodes = Episodes(np.full(9, 7), EpisodeSettings(ways=4, shots=2, queries=3), 0, Stream.TRAIN)
+    shape = EpisodeSettings(ways=4, shots=2, queries=3)
+    episodes = TrainingEpisodes(np.full(9, 7), range(9), shape, 0, TrainSettings())
     labels = episodes.draw(range(50)).labels
     turns = episodes.turns(range(50), labels)
     assert np.array_equal(turns, np.take_along_axis(turns[:, :8:2], labels, 1))

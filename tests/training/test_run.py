@@ -293,13 +293,17 @@ def test_the_head_stays_on_the_manifold_for_ten_thousand_steps():
     assert (weight - start).norm() > 1
 
 
-def test_turned_classes_reach_a_frozen_backbone(tmp_path):
+def test_turned_classes_reach_a_frozen_backbone(tmp_path, monkeypatch):
     frozen = ("pretrain.epochs=0", "train.backbone=none", "model.dropout=0", "train.augment.rotate=0")
     for turned in (False, True):
         tiny_run(tmp_path / str(turned), *frozen, f"train.turn_classes={turned}")
     upright, turned = (metrics(tmp_path / name) for name in ("False", "True"))
     assert upright[0] == turned[0] and upright[0]["phase"] == "val"
     assert upright[1]["loss"] != turned[1]["loss"]
+    monkeypatch.setattr("dist_msml.training.objectives.episodes.PLAIN", None)  # so each task is embedded anew
+    tiny_run(tmp_path / "anew", *frozen, "train.turn_classes=true")
+    losses = [[row["loss"] for row in rows] for rows in (turned, metrics(tmp_path / "anew"))]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 def test_classes_that_are_rotations_are_not_turned(tmp_path):

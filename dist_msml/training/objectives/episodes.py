@@ -1,6 +1,6 @@
 """Meta-training: each step adapts to some tasks, and lowers the weighted loss of their queries."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import tee
 from typing import NamedTuple
@@ -12,9 +12,10 @@ from torch import Tensor
 from dist_msml.core.streams import Stream, uniforms
 from dist_msml.core.world import World
 from dist_msml.data.augment import DRAWS, PLAIN, turn
-from dist_msml.data.episodes import Draw, Episodes, RelatedEpisodes
+from dist_msml.data.episodes import Draw, Episodes
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
+from dist_msml.data.training_episodes import TrainingEpisodes
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.sharing import Deal
 from dist_msml.methods import Losses, Method
@@ -37,7 +38,7 @@ class Piece(NamedTuple):
 
 
 def training_runner(method: Method, settings: TrainSettings, data: DataSettings, world: World) -> TaskRunner:
-    noisy = settings.augment != PLAIN or settings.turn_classes or method.backbone.has_dropout
+    noisy = settings.augment != PLAIN or method.backbone.has_dropout
     return TaskRunner(method, data, world, settings.augment, noisy or settings.backbone != "none")
 
 
@@ -60,9 +61,9 @@ class MetaTraining(Phase):
         self.steps, self.tasks, self.ways = settings.steps, settings.tasks_per_step, shape.ways
         self.consumes = ("tasks", self.tasks)
         self.cures = [f"a lower {method.learning_rate_key}", *method.cures_for_divergence()]
-        self.episodes = Episodes(pool.counts, shape, seed, Stream.TRAIN)
-        if settings.related:
-            self.episodes = RelatedEpisodes(pool.counts, shape, seed, pool.families, settings.related)
+        self.episodes = TrainingEpisodes(
+            pool.counts, pool.families, shape, seed, settings, method.trains_unevenly
+        )
         self.stage_weights = torch.tensor(list(method.stages.values()), device=world.device)
         choose_trainable(method.backbone, settings.backbone)
         self.runner = training_runner(method, settings, data, world)
@@ -91,8 +92,9 @@ class MetaTraining(Phase):
     def batches(self, start: int) -> Iterator[Iterable[Part]]:
         if start == self.steps:
             return
-        every = self._episodes(range(self.steps * self.tasks))
-        source = self.runner.source(self.pool, self.episodes.rows_of(every), self.check_stop)
+        every = range(self.steps * self.tasks)
+        wanted = (self._draw(every[at : at + 256]).rows for at in every[::256])
+        source = self.runner.source(self.pool, wanted, self.check_stop)
         ahead, steps = tee(map(self.pieces, range(start, self.steps)))
         rows = (np.concatenate([np.empty(0, int), *(piece.rows for piece in pieces)]) for pieces in ahead)
         for inputs, pieces in zip(source.stream(rows), steps, strict=True):
@@ -105,11 +107,19 @@ class MetaTraining(Phase):
         tasks = tasks if self.division.by_images else self.world.share(tasks)
         pieces = []
         for some in (tasks[at : at + size] for at in range(0, len(tasks), size)):
-            draw, deal = self.episodes.draw(self._episodes(some)), None
+            draw, deal = self._draw(some), None
             if self.division.by_images:
                 deal = Deal(len(some), self.episodes.support, self.episodes.images, self.world)
             pieces.append(Piece(some, draw, deal, deal.own(draw.rows) if deal else draw.rows.ravel()))
         return pieces
+
+    def _draw(self, tasks: range) -> Draw:
+        """Features cannot be rotated, so their rows name the rotation: see `FeatureBank`."""
+        fixed = self.settings.fixed_tasks
+        draw = self.episodes.draw([task % fixed for task in tasks] if fixed else tasks)
+        if self.settings.turn_classes and self.runner.on_features:
+            return draw._replace(rows=draw.rows + len(self.pool) * self.episodes.turns(tasks, draw.labels))
+        return draw
 
     def _parts(self, inputs: Tensor, piece: Piece) -> list[Part]:
         if piece.deal is None:
@@ -123,7 +133,7 @@ class MetaTraining(Phase):
         """This rank's inputs [images, ...] with their classes rotated, and their draws [images, DRAWS]."""
         tasks, draw, deal, _ = piece
         own = deal.own if deal else np.concatenate
-        if self.settings.turn_classes:
+        if self.settings.turn_classes and not self.runner.on_features:
             inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
         return inputs, own(self._noise(piece))
 
@@ -131,10 +141,6 @@ class MetaTraining(Phase):
         """[tasks, images, DRAWS]"""
         noise = uniforms(self.seed, Stream.TRAIN_NOISE, piece.tasks, self.episodes.images, DRAWS)
         return np.take_along_axis(noise, piece.draw.places[..., None], 1)
-
-    def _episodes(self, tasks: range) -> Sequence[int]:
-        fixed = self.settings.fixed_tasks
-        return [task % fixed for task in tasks] if fixed else tasks
 
     def _labels(self, labels: np.ndarray) -> list[Tensor]:
         """The support's and the queries'. They are apart in memory, so a method cannot reach the answers."""
