@@ -111,7 +111,7 @@ def race(name: str, rival: Rival, tasks: tuple[Tensor, Tensor, Tensor]) -> Itera
     )
     ours, scaled = [], []
     for _ in range(ROUNDS):
-        ours.append(cpu_seconds(lambda: [head.classify(*batch, WAYS, [1]) for batch in batches]))
+        ours.append(cpu_seconds(lambda: [head.classify(x, y, q, WAYS, [1]) for x, y, q in batches]))
         scaled.append(cpu_seconds(theirs) * EPISODES / rival.episodes)
     for who, times in (("ours", ours), (f"easyfsl, from {rival.episodes} episodes", scaled)):
         median = statistics.median(times)

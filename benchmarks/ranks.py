@@ -53,7 +53,7 @@ def scoring(world: World) -> Work:
     return score
 
 
-CASES = {
+CASES: dict[Callable[[World], Work], tuple[str, int]] = {
     task: ("a one-task step of msml_paper_1shot", 3),
     pretraining: ("three pretraining steps of msml_mini_cpu", 7),
     scoring: (f"scoring msml_mini_cpu on {SCORED[0] * SCORED[1]:,} images", 3),

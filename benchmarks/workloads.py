@@ -43,6 +43,7 @@ class Workload:
         self.settings = settings = resolve(load_settings(recipe, overrides))
         self.world = world or single_process(self.settings)
         self.method = build_method(self.settings).to(self.world.device)
+        self.method.backbone.definition = None  # so that no features come from the cache on disk
         compile_backbone(TaskRunner(self.method, settings.data, self.world), settings.compile)
         budget = settings.data.training_budget
         self.pool = Pool(stand_in_data(), ["train"], self.settings.data, budget, self.world.device)

@@ -63,7 +63,7 @@ def overlaps(
         (i, j)
         for (i, j), sides in found.items()
         if (hits := min(map(len, sides))) > 1
-        and is_overlap(hits * counts[i] / sampled[i], min(counts[i], sizes[j]))
+        and is_overlap(hits * counts[i] / sampled[i], min(counts[i], int(sizes[j])))
     ]
 
 

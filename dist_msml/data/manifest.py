@@ -25,7 +25,7 @@ class ImageClass(Record):
     count: PositiveInt
     hash: Sha256
     """Of the class's pixels, whatever its name and its files' names."""
-    fingerprints: bytes = Field(b"", repr=False)
+    fingerprints: bytes = Field(default=b"", repr=False)
     """Eight bytes for each picture, in the order of its rows. Format version 1 has none."""
     earlier_hashes: tuple[Sha256, ...] = ()
     """What `hash` was before the class grew or lost its copies. Older weights know a class only by that."""

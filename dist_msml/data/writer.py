@@ -227,7 +227,7 @@ def _write_shard(job: _ShardJob) -> Shard:
         file.write(bytes(-file.tell() % tarfile.RECORDSIZE))
         size = file.tell()
         file.seek(0)
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         os.fsync(file.fileno())
     shard = Shard(
         file=job.path.name,

@@ -48,8 +48,9 @@ class MTL(FeatureMethod):
         self, support: Tensor, labels: Tensor, query: Tensor, ways: int, stages: Sequence[int]
     ) -> Tensor:
         sizes = support.new_full((stages[-1],), self.settings.step_size)
+        weight, bias = self.head(ways)
         return adapt_head(
-            support, labels, query, *self.head(ways), sizes, stages=list(stages), geometry="euclidean"
+            support, labels, query, weight, bias, sizes, stages=list(stages), geometry="euclidean"
         )
 
     def adapt_to_support(self, support: Tensor, labels: Tensor, ways: int) -> Adapted:

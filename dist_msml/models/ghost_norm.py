@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def ghost_batch_norm(
@@ -40,11 +40,8 @@ def ghost_batch_norm(
 class RunningStatistics:
     """Gives each norm layer a `tally` [3, channels]: its groups' summed means and variances, and a count."""
 
-    def __init__(
-        self, layers: Sequence[nn.Module], momentum: float, sum_ranks: Callable[[Tensor], object]
-    ) -> None:
-        self.layers: Sequence[Any] = layers
-        self.momentum, self.sum_ranks = momentum, sum_ranks
+    def __init__(self, layers: Sequence[Any], momentum: float, sum_ranks: Callable[[Tensor], object]) -> None:
+        self.layers, self.momentum, self.sum_ranks = layers, momentum, sum_ranks
         for layer in self.layers:
             layer.register_buffer("tally", layer.running_mean.new_zeros(3, len(layer.running_mean)), False)
 

@@ -59,7 +59,7 @@ def tabulate_comparison(rows: Sequence[Row]) -> Table:
 
 
 def _figures(outcome: Outcome) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     if (by_seed := outcome.by_seed) is not None:
         figures |= {"accuracy": float(by_seed.mean()), "ci95": ci95(by_seed.mean(0))}
         if len(by_seed) > 1:

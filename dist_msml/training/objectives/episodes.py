@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import tee
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -132,7 +132,7 @@ class MetaTraining(Phase):
     def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, np.ndarray]:
         """This rank's inputs [images, ...] with their classes rotated, and their draws [images, DRAWS]."""
         tasks, draw, deal, _ = piece
-        own = deal.own if deal else np.concatenate
+        own: Callable[[Any], np.ndarray] = deal.own if deal else np.concatenate
         if self.settings.turn_classes and not self.runner.on_features:
             inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
         return inputs, own(self._noise(piece))
