@@ -33,9 +33,9 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _default(overrides: list[str]) -> Settings:
-    """The demo sees 28 grey pixels. That suits glyphs, whose rotations are classes, and no photo."""
+    """The demo sees 28 grey pixels. That suits glyphs, and no photo."""
     settings = load_settings("demo", overrides)
-    if (path := settings.data.path) in (None, "synthetic") or open_dataset(path).rotated:
+    if (path := settings.data.path) in (None, "synthetic") or open_dataset(path).name == "omniglot":
         return settings
     if not int(os.environ.get("RANK", 0)):
         say("Taking the `photos` recipe. --config dinov2 is more accurate, and --config demo is for glyphs.")

@@ -52,15 +52,11 @@ def test_the_kernels_import_nothing_of_the_trainer():
 
 
 def test_the_trainer_the_evaluator_and_predict_know_no_method():
-    own = (
-        "dist_msml.methods.msml",
-        "dist_msml.methods.metasgd",
-        "dist_msml.methods.inner_loop",
-        "dist_msml.methods.METHODS",
-    )
+    modules = {path.stem for path in (PACKAGE / "methods").glob("*.py")} - {"base"}
+    own = ("dist_msml.methods.METHODS", *(f"dist_msml.methods.{name}." for name in modules))
     files = [
         path
         for part in ("runs", "evaluation", "training", "inference")
         for path in (PACKAGE / part).rglob("*.py")
     ]
-    assert not [(path, name) for path in files for name in imported(path) if name.startswith(own)]
+    assert not [(path, name) for path in files for name in imported(path) if f"{name}.".startswith(own)]

@@ -1,9 +1,11 @@
 """Features computed once for each image, for backbones whose features do not depend on the task."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import tee
+from typing import Self
 
 import numpy as np
 import torch
@@ -48,8 +50,8 @@ class FeatureBank:
             needed[rows] = True
             if needed[: len(pool)].all():
                 break
-        self.places, self.world = np.cumsum(needed) - 1, world
-        self.features = _allocate(int(needed.sum()), backbone.features, pool.budget // 2, world.device)
+        self.places, self.world, self.budget = np.cumsum(needed) - 1, world, pool.budget // 2
+        self.features = _allocate(int(needed.sum()), backbone.features, self.budget, world.device)
         rows, cache = np.flatnonzero(needed), None
         if keep and data.cache_gb and backbone.definition and not self.features.is_meta:
             cache = FeatureCache(backbone, pool, data, world)
@@ -64,6 +66,14 @@ class FeatureBank:
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Tensor]:
         """As `Pool.stream`, with features in place of pixels."""
         return (self[rows] for rows in batches)
+
+    def mapped(self, transform: Callable[[Tensor], Tensor]) -> Self:
+        """A bank of transform(features), which must treat each image by itself and keep their width."""
+        bank, span = copy.copy(self), max(1, RECALLED_BYTES // (32 * self.features.shape[1]))
+        bank.features = _allocate(len(self.features), self.features.shape[1], self.budget, self.world.device)
+        for target, some in zip(bank.features.split(span), self.features.split(span), strict=True):
+            target.copy_(transform(some.to(self.world.device)))
+        return bank
 
     def _recall(self, cache: FeatureCache, rows: np.ndarray) -> np.ndarray:
         """Take what rank 0 has on disk, since the ranks may share no cache. Return the rows that it lacks."""

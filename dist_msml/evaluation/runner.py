@@ -78,6 +78,15 @@ class TaskRunner:
         support, query = _support_and_query(features, labels)
         return self.head.from_features(support, labels, query, ways, stages)
 
+    def classify_transformed(
+        self, features: Tensor, labels: Tensor, ways: int, stages: Sequence[int]
+    ) -> Tensor:
+        """The same, where the method's feature transforms have been applied."""
+        assert self.head is not None
+        support, query = _support_and_query(features, labels)
+        with no_autocast(features.device):
+            return self.head.classify(support, labels, query, ways, stages)
+
     def losses(self, inputs: Tensor, labels: Tensor, answers: Tensor, ways: int, draws: np.ndarray) -> Losses:
         """For meta-training. answers [tasks, q]; draws [tasks, s + q, DRAWS] augment and drop out."""
         if self.on_features:

@@ -21,7 +21,7 @@ from dist_msml.evaluation.probe import Coupling, probe
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.sharing import Deal
 from dist_msml.methods import Method
-from dist_msml.methods.protonet import cosine_to_means
+from dist_msml.methods.base import cosine_to_means
 from dist_msml.settings import DataSettings, EpisodeSettings, EvalSettings
 
 CURVE_STEPS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
@@ -42,7 +42,7 @@ class Scores:
 
     by_step: dict[int, np.ndarray]
     loss: float
-    #: That of cosine to the class means on the same features, where features are computed once.
+    #: That of cosine to the class means on the same transformed features, where features are computed once.
     cosine: np.ndarray | None
     transductive: bool
     #: On rank 0, the first episode's logits [q, ways].
@@ -114,14 +114,18 @@ class Scorer:
         table, first = torch.zeros(len(steps) + 2, self.count, device=world.device), None
         # A method that mixes the tasks of a batch would learn from the other episodes.
         dealt = self.count < world.size and runner.can_deal(self.episodes.images)
-        batches = self._dealt(runner) if dealt else self._batches(1 if coupling.tasks else at_once)
+        source, run = self.source, runner.classify if dealt else runner.__call__
+        if isinstance(source, FeatureBank):  # an image is in many episodes, and is transformed once
+            source = source.mapped(method.feature_transforms) if method.feature_transforms else source
+            run = runner.classify_transformed
+        batches = self._dealt(runner) if dealt else self._batches(source, 1 if coupling.tasks else at_once)
         with world.progress(self.which.split, self.count, "episode", quiet=True) as bar:
             for chunk, inputs, labels in batches:
                 columns, known, answers = slice(chunk.start, chunk.stop), labels[:, :s].clone(), labels[:, s:]
                 if runner.on_features:
                     baseline = cosine_to_means(inputs[:, :s], known, inputs[:, s:], ways)
                     table[-2, columns] = (baseline.argmax(-1) == answers).sum(-1)
-                logits = (runner.classify if dealt else runner)(inputs, known, ways, steps)
+                logits = run(inputs, known, ways, steps)
                 table[:-2, columns] = (logits.argmax(-1) == answers).sum(-1)
                 table[-1, columns] = F.cross_entropy(logits[-1].mT, answers, reduction="none").mean(1)
                 first = logits[-1, 0] if chunk.start == 0 else first
@@ -153,12 +157,14 @@ class Scorer:
         assert self.source is not None
         return self.source.stream(rows)
 
-    def _batches(self, size: int) -> Iterator[tuple[range, Tensor, Tensor]]:
+    def _batches(self, source: Pool | FeatureBank, size: int) -> Iterator[tuple[range, Tensor, Tensor]]:
         """This rank's episodes, with their inputs and labels. All ranks check for a stop equally often."""
         rank, ranks = self.world.rank, self.world.size
         chunks = [range(self.count)[at + size * rank :][:size] for at in range(0, self.count, size * ranks)]
         ahead, draws = tee(map(self.episodes.draw, chunks))
-        for chunk, inputs, draw in zip(chunks, self._inputs(draw.rows for draw in ahead), draws, strict=True):
+        for chunk, inputs, draw in zip(
+            chunks, source.stream(draw.rows for draw in ahead), draws, strict=True
+        ):
             self.check_stop()
             if chunk:
                 yield chunk, inputs, to_device(draw.labels, self.world.device)

@@ -217,3 +217,13 @@ def manifold_distance(weight: Tensor) -> float:
     """The mean Frobenius norm of W^T W - I, for weight [..., d, n]."""
     identity = torch.eye(weight.shape[-1], device=weight.device)
     return float(torch.linalg.matrix_norm(weight.mT @ weight - identity).mean())
+
+
+def cosine_head(support: Tensor, labels: Tensor, ways: int) -> Adapted:
+    """Gives each query's cosine to each class's mean of unit-length support features."""
+    means = F.normalize(class_means(F.normalize(support, dim=-1), labels, ways), dim=-2)
+    return lambda query: F.normalize(query, dim=-1) @ means
+
+
+def cosine_to_means(support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
+    return cosine_head(support, labels, ways)(query)

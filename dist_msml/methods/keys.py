@@ -1,7 +1,6 @@
 """A method takes its own keys and no others, so that every key that is accepted acts."""
 
 import re
-from collections import UserDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,7 +29,7 @@ def typed_settings(kind: type[MethodSettings], given: MethodSettings) -> MethodS
     return validated(kind, values, "method.")
 
 
-class _Options(UserDict[str, Any]):
+class _Options(dict[str, Any]):
     """Notes which keys are asked for."""
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -39,11 +38,21 @@ class _Options(UserDict[str, Any]):
 
     def __contains__(self, key: object) -> bool:
         self.asked.add(key)
-        return key in self.data
+        return super().__contains__(key)
 
     def __getitem__(self, key: str) -> Any:
         self.asked.add(key)
-        return self.data[key]
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        """With this overridden, `**options` asks for each key."""
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self}.items()
 
 
 @contextmanager

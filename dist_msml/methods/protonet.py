@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_msml.methods.base import Adapted, FeatureMethod, class_means
+from dist_msml.methods.base import Adapted, FeatureMethod, cosine_head
 from dist_msml.methods.heads import closeness, memberships, prototypes_of
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.transforms import TransformSettings
@@ -44,13 +43,3 @@ class ProtoNet(FeatureMethod):
             return lambda query: self.log_sharpness.exp() * cosine(query)
         prototypes = prototypes_of(support, memberships(labels, ways, support.dtype))
         return lambda query: closeness(prototypes, query).mT
-
-
-def cosine_head(support: Tensor, labels: Tensor, ways: int) -> Adapted:
-    """Gives each query's cosine to each class's mean of unit-length support features."""
-    means = F.normalize(class_means(F.normalize(support, dim=-1), labels, ways), dim=-2)
-    return lambda query: F.normalize(query, dim=-1) @ means
-
-
-def cosine_to_means(support: Tensor, labels: Tensor, query: Tensor, ways: int) -> Tensor:
-    return cosine_head(support, labels, ways)(query)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dist_msml.core.plugins import code_hash
 from dist_msml.core.stop import StopRequest
 from dist_msml.core.tensor_file import save_tensors
 from dist_msml.core.world import World, join_world
@@ -132,7 +133,7 @@ class _Run:
                 phase.update.model.zero_grad()
                 self._linear_probe()
             weights, facts = backbone.state_dict(prefix="backbone."), asdict(self.progress.provenance)
-            facts |= {"data_hash": job.dataset.data_hash}
+            facts |= {"data_hash": job.dataset.data_hash, "code_hash": code_hash([settings.model.backbone])}
             self.world.from_leader(lambda: save_tensors(job.folder.pretrained, weights, facts))
         else:
             self._load(self.method)

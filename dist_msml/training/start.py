@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_msml.core.errors import UserError
 from dist_msml.core.files import file_hash
+from dist_msml.core.plugins import code_hash
 from dist_msml.core.tensor_file import load_tensors
 from dist_msml.evaluation.checks import check_unseen
 from dist_msml.models.weights import weights_file
@@ -57,8 +58,9 @@ def starting_point(plan: Plan, folder: RunFolder) -> Checkpoint:
         weights, progress.provenance = _reused_backbone(plan, source)
     elif file and backbone.seen_classes and not plan.pretrains:
         _check_preprocessing(RunFolder(file.parent), settings.data, ["mean", "std"])
-    if source or backbone.seen_classes:
-        check_unseen(plan.dataset, settings.eval.split, progress.provenance)
+    # `prepare` keeps the splits apart, but with format version 1 it did not compare their pictures.
+    own = plan.classes if settings.train.steps or plan.method.fits_base_classes else []
+    check_unseen(plan.dataset, settings.eval.split, Provenance([*progress.provenance.classes, *own]))
     return Checkpoint(progress, weights)
 
 
@@ -66,7 +68,8 @@ def _check_inputs(folder: RunFolder, recorded: dict[str, Any], progress: Progres
     for key, what in INPUTS.items():
         there, here = recorded.get(key), getattr(progress, key)
         if there and here and there != here:
-            scoring = " `dist-msml evaluate` scores its weights with the present code." * (key == "code_hash")
+            scorable = key == "code_hash" and folder.results.exists()
+            scoring = " `dist-msml evaluate` scores its weights with the present code." * scorable
             raise UserError(
                 f"{folder.path} holds a run {what} had the hash {there[:12]} there, "
                 f"and has {here[:12]} here. Choose another run.dir.{scoring}"
@@ -81,6 +84,11 @@ def _reused_backbone(plan: Plan, source: RunFolder) -> tuple[dict[str, Tensor], 
     if {name: value.shape for name, value in weights.items()} != {name: v.shape for name, v in ours.items()}:
         raise UserError(
             f"pretrain.reuse: the backbone in {source.path} is not this {plan.settings.model.backbone}"
+        )
+    if facts.get("code_hash") not in (None, code_hash([plan.settings.model.backbone])):
+        raise UserError(
+            f"pretrain.reuse: the backbone in {source.path} was trained with other code than "
+            f"{plan.settings.model.backbone} has now. Restore that code, or set pretrain.reuse=None."
         )
     _check_preprocessing(source, plan.settings.data, ["size", "resize", "interpolation", "mean", "std"])
     elsewhere = None if facts["data_hash"] == plan.dataset.data_hash else f"pretrained in {source.path}"

@@ -16,7 +16,8 @@ from dist_msml.data.writer import write_arrays
 from dist_msml.runs.folder import RunFolder
 from dist_msml.settings.recipes import load_settings
 from tests.data.layouts import pictures
-from tests.support import TINY, evaluate, tiny_run, tiny_settings
+from tests.data.test_identity import as_version_1, photos, resaved
+from tests.support import ROOT, TINY, evaluate, tiny_run, tiny_settings
 
 QUICK = ("pretrain.epochs=0", "train.steps=0")
 
@@ -61,6 +62,35 @@ def test_a_backbone_is_reused_only_with_its_own_preprocessing(pretrained, tmp_pa
 def test_a_runs_weights_file_keeps_its_normalisation(pretrained, tmp_path):
     weights = f"model.weights={pretrained / 'model.safetensors'}"
     assert "data.mean=[0.92]" in refusal(tmp_path, *QUICK, weights, "data.mean=[0.1]")
+
+
+def test_a_backbone_is_not_reused_by_other_code(tmp_path):
+    net = shutil.copy(ROOT / "examples/strided.py", tmp_path / "net.py")
+    command = (f"model.backbone={net}:strided", "model.options=None", "train.steps=0")
+    first = tiny_run(tmp_path / "first", *command)
+    command += (f"pretrain.reuse={tmp_path / 'first'}",)
+    assert tiny_run(tmp_path / "same", *command)["accuracy"] == first["accuracy"]
+    net.write_text(net.read_text().replace("ReLU", "Tanh"))
+    assert "with other code" in refusal(tmp_path / "edited", *command)
+
+
+def test_training_refuses_an_old_set_whose_test_class_is_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("dist_msml.data.writer._check_no_copies", lambda classes: None)
+    test = {"5": resaved(photos(0))} | {str(label): photos(label) for label in range(6, 10)}
+    write_arrays(tmp_path / "set", {"train": {str(label): photos(label) for label in range(5)}, "test": test})
+    as_version_1(tmp_path / "set")
+    assert "trained on 1 of the test classes" in refusal(
+        tmp_path / "run", f"data.path={tmp_path / 'set'}", "pretrain.epochs=0"
+    )
+
+
+def test_the_cosine_baseline_gets_the_methods_transforms(pretrained):
+    transforms = ("method.feature_power=0.3", "method.centre=true")
+    plain, ours, cosine = (
+        evaluate(pretrained, *keys) for keys in ((), transforms, ("method.name=protonet", *transforms))
+    )
+    assert ours["cosine_baseline"]["accuracy"] == pytest.approx(cosine["accuracy"])
+    assert ours["cosine_baseline"]["accuracy"] != plain["cosine_baseline"]["accuracy"]
 
 
 def test_a_result_is_not_kept_when_the_reused_backbone_has_changed(pretrained, tmp_path):
@@ -152,7 +182,8 @@ def test_a_world_size_without_a_launcher_is_explained(tmp_path, monkeypatch):
     assert "unset WORLD_SIZE" in refusal(tmp_path, *QUICK)
 
 
-def test_photos_get_colour_and_pixels_without_a_recipe(tmp_path):
+@pytest.mark.parametrize("rotations", [1, 4])
+def test_photos_get_colour_and_pixels_without_a_recipe(tmp_path, rotations):
     colours = np.random.default_rng(0).integers(100, 156, (15, 1, 1, 1, 2))
     noise = np.random.default_rng(1).integers(0, 3, (15, 4, 8, 8, 3))
     green = (128 - 0.299 * colours[..., :1] - 0.114 * colours[..., 1:]) / 0.587  # all the same in grey
@@ -160,9 +191,11 @@ def test_photos_get_colour_and_pixels_without_a_recipe(tmp_path):
     splits = {
         s: {f"{s}{i}": images[5 * n + i] for i in range(5)} for n, s in enumerate(("train", "val", "test"))
     }
-    write_arrays(tmp_path / "data", splits)
+    write_arrays(tmp_path / "data", splits, rotations=rotations)
     words = [word for word in TINY if not word.startswith("data.size")]
     main(["train", *words, *QUICK, f"data.path={tmp_path / 'data'}", f"run.dir={tmp_path / 'run'}"])
     data = RunFolder(tmp_path / "run").settings().data
     assert (data.size, data.channels) == (84, 3)
-    assert json.loads((tmp_path / "run/results.json").read_text())["accuracy"] > 90
+    assert json.loads((tmp_path / "run/results.json").read_text())["accuracy"] > (
+        90 if rotations == 1 else 50
+    )

@@ -1,7 +1,7 @@
 """Methods as a user might write them. Both let the queries of a task affect each other."""
 
 from dist_msml.methods import FeatureMethod, Method
-from dist_msml.methods.protonet import cosine_to_means
+from dist_msml.methods.base import cosine_to_means
 
 
 def centred_cosine(support, labels, query, ways):

@@ -12,7 +12,8 @@ import dist_msml
 from dist_msml.cli import main
 from dist_msml.core.errors import UserError
 from dist_msml.methods import FeatureMethod, Method, TransformSettings, build_method
-from dist_msml.methods.protonet import ProtoNet, cosine_to_means
+from dist_msml.methods.base import cosine_to_means
+from dist_msml.methods.protonet import ProtoNet
 from dist_msml.settings.recipes import load_settings
 from dist_msml.training.objectives import OBJECTIVES
 from dist_msml.training.objectives.base import Objective

@@ -3,7 +3,7 @@ import torch
 
 import dist_msml
 from dist_msml.core.errors import UserError
-from dist_msml.methods.protonet import cosine_to_means
+from dist_msml.methods.base import cosine_to_means
 from dist_msml.models.transforms.whitening import Whitening
 from dist_msml.runs.trained import load_trained
 
