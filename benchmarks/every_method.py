@@ -1,48 +1,65 @@
-"""Trains each method briefly on each engine, on the built-in glyphs, and carries on past a failure.
+"""Trains each method briefly on the built-in glyphs, on each engine, and carries on past a failure.
 
-python -m benchmarks.every_method
+python -m benchmarks.every_method [PATTERN] [KEY=VALUE ...]
 """
 
-import itertools
+import argparse
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
+from fnmatch import fnmatch
 
+from dist_msml.methods import METHODS
 from dist_msml.settings.recipes import load_settings
 from dist_msml.training.run import train
 
-RECIPES = (
-    "demo",
-    "anil_omniglot",
-    "protonet_omniglot",
-    "metasgd_omniglot",
-    "metasgd_paper",
-    "fomaml_omniglot",
-)
+RECIPES = ("demo", "anil_omniglot", "metasgd_omniglot", "metasgd_paper", "fomaml_omniglot")
 BRIEF = (
-    "data.path=synthetic",
-    "train.steps=20",
-    "train.tasks_per_step=4",
-    "eval.episodes=50",
-    "eval.val_episodes=20",
+    *("data.path=synthetic", "wandb.mode=disabled", "pretrain.transfer_check=false"),
+    *("train.steps=20", "train.tasks_per_step=4", "eval.episodes=50", "eval.val_episodes=20"),
 )
+PRETRAINED = ("pretrain.epochs=1", "model.options.pools=3")
+ZERO = {stage: ("engine=deepspeed", f"deepspeed.zero_stage={stage}") for stage in (2, 3)}
+VARIANTS = {
+    "fp32": ("precision=fp32",),
+    "micro-batches": ("train.micro_batch=8",),
+    "zero-3": ZERO[3],
+    "zero-3-offload": (*ZERO[3], "deepspeed.offload=true"),
+}
 WELL_ABOVE_CHANCE = 30.0
 
 
+def cases() -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """Each with its name, its recipe and further settings."""
+    for recipe in RECIPES:
+        own = PRETRAINED if recipe == "demo" else ()
+        yield recipe, recipe, own
+        yield f"{recipe}-zero-2", recipe, (*own, *ZERO[2])
+    for name, settings in VARIANTS.items():
+        yield name, "demo", (*PRETRAINED, *settings)
+    for name in sorted(METHODS.keys() - {"msml", "metasgd"}):
+        yield name, "demo", (*PRETRAINED, f"method.name={name}")
+
+
 def main() -> None:
-    failures = 0
-    for engine, recipe in itertools.product(("ddp", "deepspeed"), RECIPES):
-        settings = [*BRIEF, f"engine={engine}", f"deepspeed.zero_stage={2 * (engine == 'deepspeed')}"]
-        settings += ["wandb.mode=disabled", f"pretrain.epochs={int(recipe == 'demo')}"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="PATTERN | KEY=VALUE")
+    words, failures = parser.parse_args().words, 0
+    overrides, patterns = [w for w in words if "=" in w], [w for w in words if "=" not in w] or ["*"]
+    for name, recipe, settings in cases():
+        if not any(fnmatch(name, pattern) for pattern in patterns):
+            continue
         try:
             with tempfile.TemporaryDirectory() as folder:
-                accuracy = train(load_settings(recipe, [*settings, f"run.dir={folder}"]))["accuracy"]
+                chosen = [*BRIEF, *settings, *overrides, f"run.dir={folder}"]
+                accuracy = train(load_settings(recipe, chosen))["accuracy"]
         except Exception:
             traceback.print_exc()
             accuracy = float("nan")
         passed = accuracy > WELL_ABOVE_CHANCE
         failures += not passed
-        print(f"{recipe} on {engine}: {accuracy:.1f}%, {'passed' if passed else 'FAILED'}", flush=True)
+        print(f"{name}: {accuracy:.1f}%, {'passed' if passed else 'FAILED'}", flush=True)
     sys.exit(bool(failures))
 
 

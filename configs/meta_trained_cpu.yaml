@@ -5,8 +5,8 @@ episode: {queries: 5}
 method: {name: meta-baseline}
 pretrain: {transfer_check: false}
 train:
-  steps: 200
-  tasks_per_step: 4
+  steps: 120
+  tasks_per_step: 8
   queries: 3
   backbone: all
   lr: 3.0e-3

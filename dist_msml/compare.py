@@ -88,6 +88,9 @@ def _compare(arguments: argparse.Namespace, overrides: list[str]) -> None:
         return [known[run.path.resolve()] for run in read_runs(words)]
 
     asked = [(name, *_paths_and_overrides(words)) for name, *words in arguments.row]
+    for name, *_ in asked:
+        if re.fullmatch(r"\w+\.[\w.]+=\S*", name) or RunFolder(name).results.is_file():
+            raise UserError(f"--row takes the row's name first, as in: --row mine {name}")
     if len({name for name, *_ in asked}) < len(asked):
         raise UserError("two --row have one name")
     runs = read_runs([*arguments.runs, *(word for _, words, _ in asked for word in words)])

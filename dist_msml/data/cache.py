@@ -3,6 +3,7 @@
 import fcntl
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,10 @@ from dist_msml.core.errors import say
 from dist_msml.core.files import cache_dir
 
 FOLDERS = ("decoded", "features", "shards")
+#: The names that we give. The cache may be a scratch folder in which the user keeps files too.
+OURS = re.compile(
+    r"(decoded|features)/v\d[^/]*/[0-9a-f]{32}\.raw|shards/(indexes/[0-9a-f]{32}|[0-9a-f]{32}/.+)"
+)
 TRIMMED_SHARE = 0.9  # some room is made at once, so that not every write has to list the files
 WORD = 8  # bytes of an offset, and of a checksum
 
@@ -45,7 +50,7 @@ class Cache:
         """Remove the files that were used longest ago if `wanted` bytes do not fit. Return what is left."""
         files = []
         for path in (path for folder in FOLDERS for path in (self.root / folder).glob("*/*")):
-            if path.suffix not in (".lock", ".partial"):
+            if path.suffix not in (".lock", ".partial") and OURS.fullmatch(str(path.relative_to(self.root))):
                 with suppress(FileNotFoundError):
                     files.append((path.stat(), path))
         used = sum(status.st_size for status, _ in files)

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from dist_msml.core.errors import UserError
 from dist_msml.core.plugins import is_plugin
 from dist_msml.evaluation.feature_cache import weights_hash
-from dist_msml.methods import FeatureMethod, Method, build_method, resolve
+from dist_msml.methods import FeatureMethod, Method, resolve
 from dist_msml.runs.folder import RunFolder
-from dist_msml.runs.trained import TrainedRun, load_trained
+from dist_msml.runs.trained import TrainedRun, load_trained, own_parameters, require_start
 from dist_msml.settings import Settings
 from dist_msml.settings.identity import differences, same_method
 from dist_msml.settings.recipes import overridden
@@ -99,7 +97,7 @@ class _Planner:
             if entry.untrained:
                 if any(self.names[other] == name and it.train.steps for other, it in self.stored.items()):
                     return None  # its row is that of the run that trained it
-                _require_start(loaded)
+                require_start(loaded)
         except UserError as error:
             self.refused.append((name, f"{name} cannot be scored on {run}: {error}"))
             return None
@@ -120,7 +118,7 @@ class _Planner:
                 raise UserError("all rows are scored on the same data: name it with --data")
             entry, loaded = self._entry(row.name, run, name, own)
             if entry.untrained and name != self.names[run]:
-                _require_start(loaded)
+                require_start(loaded)
         except UserError as error:
             raise UserError(f"--row {row.name}: {error}") from None
         return replace(entry, joined=bool(row.runs))
@@ -183,23 +181,7 @@ def _routed(overrides: Sequence[str], methods: list[str]) -> tuple[list[str], di
     return shared, given
 
 
-def _own_parameters(method: Method) -> dict[str, torch.Tensor]:
-    named = method.named_parameters()
-    return {name: p for name, p in named if p.requires_grad and not name.startswith("backbone.")}
-
-
 def _learns(method: Method) -> bool:
     """A user's head that has no parameters is whole without training, even if it does not say so."""
     plain_head = is_plugin(method.settings.name) and isinstance(method, FeatureMethod)
-    return method.meta_trains and not (plain_head and not _own_parameters(method))
-
-
-def _require_start(run: TrainedRun) -> None:
-    """Weights that start at random say nothing of a method. A fixed start does, if it is marked as one."""
-    settings = run.settings
-    other = _own_parameters(build_method(settings.model_copy(update={"seed": settings.seed ^ 1}), False))
-    if any(not value.equal(other[name]) for name, value in _own_parameters(run.method).items()):
-        raise UserError(
-            "its weights are random until it is meta-trained. "
-            f"Train it with method.name={settings.method.name}, and add that run to the command."
-        )
+    return method.meta_trains and not (plain_head and not own_parameters(method))

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from dist_msml.core.errors import UserError
+from dist_msml.core.plugins import is_plugin
 from dist_msml.core.world import World
 from dist_msml.data.identity import class_identities
 from dist_msml.data.pool import Pool
 from dist_msml.evaluation.checks import open_data
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.methods import Method
-from dist_msml.runs.trained import TrainedRun
+from dist_msml.runs.trained import TrainedRun, require_start
 from dist_msml.settings import DataSettings
 
 MOST_CLASSES, MOST_IMAGES = 128, 2048
@@ -37,6 +38,8 @@ def fit_on_base_classes(
 
 def fitted(run: TrainedRun, world: World) -> TrainedRun:
     """The run on the device. A method or transform that is new to it is fitted on its base classes."""
+    if run.other_method and not is_plugin(run.settings.method.name):
+        require_start(run)
     run.method.to(world.device)
     if not run.unfitted:
         return run

@@ -30,7 +30,9 @@ def probe(
 
     def logits(*tasks: Tensor) -> Tensor:
         """The first task's. Shapes, rounding and random numbers are the same in calls that are compared."""
-        same_draws = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+        same_draws = torch.random.fork_rng(
+            devices=[device] if pair.is_cuda and torch.cuda.is_initialized() else []
+        )
         with same_draws, runner.world.arithmetic():
             return runner(torch.stack(tasks), labels.expand(len(tasks), -1), ways, stages)[:, 0]
 

@@ -35,6 +35,8 @@ class TrainedRun:
     code_hash: str | None
     #: Whether the method has yet to be fitted on the base classes: see `evaluation.fitting`.
     unfitted: bool
+    #: Whether only the backbone is the run's, since it was trained with another method.
+    other_method: bool
 
 
 def portable(values: Values) -> Values:
@@ -85,7 +87,26 @@ def load_trained(path: str | Path, overrides: Sequence[str] = ()) -> TrainedRun:
         results["data_hash"],
         results.get("code_hash"),
         unfitted=method.fit_depends_on(changed) if same else method.fits_base_classes,
+        other_method=not same,
     )
+
+
+def own_parameters(method: Method) -> dict[str, Tensor]:
+    named = method.named_parameters()
+    return {name: p for name, p in named if p.requires_grad and not name.startswith("backbone.")}
+
+
+def require_start(run: TrainedRun) -> None:
+    """Weights that start at random say nothing of a method, as a fixed start does."""
+    settings, own = run.settings, own_parameters(run.method)
+    if not own:
+        return
+    other = own_parameters(build_method(settings.model_copy(update={"seed": settings.seed ^ 1}), False))
+    if any(not value.equal(other[name]) for name, value in own.items()):
+        raise UserError(
+            "the method's own weights are random until it is meta-trained. "
+            f"Train a run with method.name={settings.method.name}, and use that."
+        )
 
 
 def _following_settings(method: Method, original: Settings, changed: Values) -> set[str]:

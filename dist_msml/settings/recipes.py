@@ -99,6 +99,8 @@ def _read(path: Path, parents: tuple[Path, ...]) -> Values:
 
 
 def _parse(override: str) -> Values:
+    if not isinstance(override, str):
+        raise UserError(f'{override!r} is not a setting: give each as an argument of its own, "KEY=VALUE"')
     key, equals, text = override.removeprefix("--").partition("=")
     if not equals:
         raise UserError(f"{override!r} is not a setting: write KEY=VALUE, or --config RECIPE for a recipe")

@@ -94,6 +94,15 @@ def test_a_lower_bound_removes_what_was_used_longest_ago(folder, decodes, cache)
     assert held(cache) <= limit and len(decodes) == 120
 
 
+def test_a_users_files_in_the_cache_folder_are_never_removed(folder, cache):
+    own = [cache / name for name in ("shards/birds/train-000.tar", "features/v1/a.raw", "decoded/cats/1.png")]
+    for path in own:
+        path.parent.mkdir(parents=True)
+        path.write_bytes(bytes(10_000))
+    next(pool_of(open_dataset(folder), 5_000 / 1e9).stream([np.arange(10)]))
+    assert all(path.exists() for path in own)
+
+
 def test_a_full_cache_disk_does_not_end_a_run(folder, expected, monkeypatch, capsys):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

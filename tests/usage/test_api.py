@@ -37,6 +37,10 @@ def test_run_and_score_do_what_the_commands_do_as_a_notebook_calls_them(tmp_path
     assert json.loads(capsys.readouterr().out) == vars(dist_msml.score(result.run_dir, "episode.shots=2"))
     with pytest.raises(UserError, match="no setting"):
         dist_msml.score(result.run_dir, "episode.shot=2")
+    with pytest.raises(UserError, match="an argument of its own"):
+        dist_msml.score(result.run_dir, ["episode.shots=2"])
+    with pytest.raises(UserError, match="random until it is meta-trained"):
+        dist_msml.score(result.run_dir, "method.name=feat")
 
 
 @pytest.mark.parametrize("concentration", [None, 2])

@@ -166,6 +166,7 @@ def test_a_head_is_scored_once_on_a_shared_backbone(trained, tmp_path):
         (["--against=tim"], "is none of msml"),
         (["method.alpha=2"], "none of these methods has"),
         (["--row", "a", "episode.shots=5"], "the same for all rows"),
+        (["--row", "method.name=tim"], "name first"),
         (["--methods=feat"], "random until it is meta-trained"),
     ],
 )

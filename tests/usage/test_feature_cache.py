@@ -73,6 +73,13 @@ def test_all_that_changes_a_feature_changes_the_key(data, embedded):
         assert found.equal(features(data, *overrides, "data.cache_gb=0", **options))
 
 
+def test_features_are_cached_under_the_flags_of_float32_on_a_gpu(data, embedded, monkeypatch):
+    before = features(data)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    embedded.clear()
+    assert torch.equal(features(data), before) and embedded
+
+
 def test_an_edited_network_with_the_same_weights_is_embedded_again(data):
     found = []
     for function in ("tanh", "relu"):
