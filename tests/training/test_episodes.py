@@ -43,10 +43,10 @@ def test_an_episode_has_distinct_images_of_distinct_classes(ways, shots, queries
 def test_a_share_of_the_tasks_is_drawn_from_related_classes(ways, fewest):
     counts, shape, families = np.full(200, 4), EpisodeSettings(ways=ways, queries=1), np.arange(200) % 25
     episodes = TrainingEpisodes(counts, families, shape, 0, TrainSettings(related=0.25))
-    classes = episodes.draw(range(800)).rows[:, :ways] // 4
-    ordinary = Episodes(counts, shape, 0, Stream.TRAIN).draw(range(800)).rows[:, :ways] // 4
+    classes = episodes.draw(range(2000)).rows[:, :ways] // 4
+    ordinary = Episodes(counts, shape, 0, Stream.TRAIN).draw(range(2000)).rows[:, :ways] // 4
     related = np.array([len(set(row)) == fewest for row in families[classes]])
-    assert 160 < related.sum() < 240
+    assert 440 < related.sum() < 560
     assert all(len(set(row)) == ways for row in classes)
     assert set(families[classes[related]].ravel()) == set(families)
     assert (classes[~related] == ordinary[~related]).all()

@@ -80,7 +80,8 @@ def test_a_run_folder_holds_what_scripts_rely_on(finished):
 
 
 def test_the_chosen_weights_are_the_best_on_validation_classes(tmp_path):
-    summary = tiny_run(tmp_path, "train.lr=0.5", "train.schedule=constant")  # training does harm
+    harmful = ("pretrain.epochs=4", "train.lr=0.5", "train.schedule=constant")
+    summary = tiny_run(tmp_path, *harmful)
     best = max(metrics(tmp_path, "val"), key=lambda row: row["accuracy"])
     assert summary["step"] == best["step"] < 6
     assert evaluate(tmp_path, "eval.split=val", "eval.episodes=10")["accuracy"] == best["accuracy"]

@@ -12,7 +12,7 @@ deepspeed:
 run:
   dir: pretraining
 data:
-  path: /tmp/v1copy/data
+  path: data
   train_on: train
   size: 16
   resize: 16
