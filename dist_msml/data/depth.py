@@ -1,8 +1,8 @@
 """Samples of more than 8 bits: reading them whole, and scaling them to 8.
 
 A file seldom says how many of its bits are in use, and a prediction must not depend on other images, so the
-range is judged from each image alone. It is one of a few fixed ranges, each four times the last. Stretching
-each image to its own extremes would erase the differences in brightness between the images of a set.
+range is judged from each image alone. White rises smoothly with the image's peak, and never faster than it:
+so a longer exposure is nowhere darker. One fixed curve for all depths would leave each too little contrast.
 """
 
 import math
@@ -10,7 +10,7 @@ import math
 import numpy as np
 from PIL import ExifTags, Image
 
-OVERSHOOT = 0.25  # how far past its range a filter or a subtracted dark frame may push a value
+ROOT = 12  # A camera's peak comes out at this root of its share of 16 bits: 180 for 10 bits, 202 for 12.
 TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000 has its depth, less one, 42 bytes after this
 
@@ -55,8 +55,10 @@ def from_samples(samples: np.ndarray, top: float | None = None) -> Image.Image:
     if samples.shape[2] > 4:
         raise ValueError(f"it has {samples.shape[2]} channels, and a picture has at most 4")
     colours = 3 if samples.shape[2] >= 3 else 1
-    parts = [_to_bytes(part, top) for part in np.split(samples, [colours], 2) if part.size]  # alpha apart
-    pixels = np.concatenate(parts, 2)
+    colour, alpha = np.split(samples, [colours], 2)
+    pixels = _to_bytes(colour, top)
+    if alpha.size:
+        pixels = np.concatenate([pixels, _to_bytes(alpha, top or float(np.nanmax(alpha)))], 2)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
@@ -75,31 +77,27 @@ def _to_bytes(samples: np.ndarray, top: float | None) -> np.ndarray:
     if samples.dtype == np.uint8:
         return samples
     values = np.nan_to_num(samples.astype(np.float32), copy=False, nan=0, posinf=0, neginf=0)
-    top = top or _white(values)
-    values[np.isposinf(samples)] = top
-    bottom = -top if values.min() < -OVERSHOOT * min(top, max(float(values.max()), 0)) else 0
-    values -= bottom
-    values *= 255 / (top - bottom)
+    black, white = (0, top) if top else _range(values, samples.dtype)
+    values[np.isposinf(samples)] = white
+    values -= black
+    values *= 255 / (white - black)
     return np.rint(values.clip(0, 255, out=values)).astype(np.uint8)
 
 
-def _white(values: np.ndarray) -> float:
-    """The top of the narrowest range that holds these values."""
-    sizes = np.abs(values).max(2).ravel()
-    largest = float(sizes.max())
-    if largest == 0 or 1 / 16 <= largest <= 1 or (1 / 256 < largest < 1 and _multiples(values * 255, 1)):
-        return 1
-    if 257 <= largest <= 65535 and _multiples(values, 257):
-        return 65535  # 8 bits that were widened to 16, however dark
-    hot = min(1 + sizes.size // 100_000, sizes.size - 1)  # A few hot pixels must not darken the rest.
-    peak = float(np.partition(sizes, -1 - hot)[-1 - hot]) or largest
-    if peak > 1 and _multiples(values, 1):
-        bits = math.log2(peak + (peak < 2**24))  # Past 24 bits, float32 has rounded up already.
-        return max(4.0 ** math.ceil(bits / 2) - 1, 255)
-    top = 4.0 ** math.ceil(math.log2(peak / (1 + OVERSHOOT)) / 2)
-    return top - 1 if top >= 256 else top
-
-
-def _multiples(values: np.ndarray, step: int) -> bool:
-    steps = values / step
-    return bool(np.abs(steps - np.rint(steps)).max() < 1e-3)
+def _range(values: np.ndarray, dtype: np.dtype) -> tuple[float, float]:
+    """Black and white."""
+    least, largest, integers = float(values.min()), float(values.max()), dtype.kind in "iu"
+    if least >= 0 and largest <= 1:  # also a mask
+        return 0, 1
+    if integers and least >= 0 and largest <= 65535 and not (values % 257).any():
+        return 0, 65535  # 8 bits that were widened to 16, however dark
+    pixels = values.shape[0] * values.shape[1]
+    hot = min(1 + pixels // 100_000, (pixels - 1) // 2)  # A few hot pixels must not darken the rest.
+    black = min(0, float(np.partition(values.min(2), hot, None)[hot]))
+    peak = float(np.partition(values.max(2), -1 - hot, None)[-1 - hot])
+    white = max(255 if least >= 0 and (values == np.rint(values)).all() else 1, peak)
+    # No file has 64-bit integers: they are what NumPy and PyTorch make of 8-bit pixels.
+    if integers and (dtype.itemsize in (2, 4) or peak > 255):
+        white = max(255, peak)
+        white *= max(1, 65535 / white) ** (1 / ROOT)
+    return black, white

@@ -14,13 +14,14 @@ from dist_msml.core.errors import UserError
 from dist_msml.core.workers import usable_cores
 from dist_msml.data import SHORTER_SIDE
 from dist_msml.data.blobs import Blob
-from dist_msml.data.depth import OVERSHOOT, channels_last, from_samples
+from dist_msml.data.depth import channels_last, from_samples
 from dist_msml.data.images import square, store
 from dist_msml.settings import DataSettings
 
 #: A path, a Blob, a PIL image, or an array or tensor: [height, width], or with channels first or last.
 Picture = Any
 AHEAD = 256  # images decoded before they are asked for
+OVERSHOOT = 0.25  # how far below zero a filter or a subtracted dark frame may push a value
 
 
 def as_list(images: Picture | Iterable[Picture]) -> list[Picture]:

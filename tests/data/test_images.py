@@ -34,7 +34,7 @@ def ordinary_files():
         "cmyk.tif": (encoded(Image.fromarray(RGB).convert("CMYK"), "TIFF"), RGB),
         "16 bit.png": (encoded(wide * 257), GREY),
         "16 bit.pgm": (encoded(wide * 257, "PPM"), GREY),
-        "8 bits in 16.tif": (encoded(wide, "TIFF"), GREY),
+        "16 bit.tif": (encoded(wide * 257, "TIFF"), GREY),
         "float.tif": (encoded(wide.astype(np.float32) / 255, "TIFF"), GREY),
         "turned.PNG": (encoded(np.rot90(RGB), exif=turned), RGB),
         "turned.tif": (encoded(np.rot90(RGB), "TIFF", exif=turned), RGB),
@@ -72,9 +72,8 @@ def test_predict_sees_the_pixels_that_training_sees(channels, interpolation, tmp
     assert "shorter side of 512 pixels: 1." in dataset.printed
     settings = {"size": 7, "channels": channels, "interpolation": interpolation}
     loaded = [load_image(path, **settings) for path in [*paths, tmp_path / "source/other/0.png"]]
-    assert sorted(x.tobytes() for x in loaded) == sorted(
-        x.tobytes() for x in all_rows(dataset, "test", **settings)
-    )
+    # Several of the files hold one picture, which a class keeps once.
+    assert {x.tobytes() for x in loaded} == {x.tobytes() for x in all_rows(dataset, "test", **settings)}
 
 
 def test_plain_files_keep_their_bytes_and_big_ones_shrink():

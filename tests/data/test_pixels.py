@@ -55,29 +55,59 @@ WRITERS = {
 @pytest.mark.parametrize("kind", WRITERS)
 @pytest.mark.parametrize("pixels", [GREY, RGB], ids=["grey", "colour"])
 def test_any_depth_in_16_bits_keeps_its_levels_and_its_brightness(kind, pixels):
-    for bits in (8, 10, 12, 14, 16):
-        for exposed in (pixels, pixels // 3):
-            assert np.array_equal(seen(bytes(WRITERS[kind](widened(exposed, bits)))), exposed), bits
+    for exposed in (pixels, pixels // 3):
+        assert np.array_equal(seen(bytes(WRITERS[kind](widened(exposed, 16)))), exposed)
+    pixels = pixels.copy()
+    pixels[0] = 255
+    for bits, brightest in {8: 161, 10: 180, 12: 202, 14: 227}.items():
+        image = seen(bytes(WRITERS[kind](widened(pixels, bits))))
+        assert image.max() == brightest
+        assert np.abs(image - pixels * (brightest / 255)).max() < 1.1, bits  # Three roundings.
+
+
+@pytest.mark.parametrize("kind", [np.uint16, np.int16, np.int32])
+def test_a_longer_exposure_in_integers_is_nowhere_darker(kind):
+    levels = {100: 63, 255: 161, 260: 161, 1000: 180, 1100: 181, 4095: 202, 4100: 202, 32765: 241}
+    fifths = np.where(MARK, 5, GREY % 5).astype(int)
+    images = np.stack([seen(imagecodecs.tiff_encode((fifths * peak // 5).astype(kind))) for peak in levels])
+    assert images.max((1, 2)).tolist() == list(levels.values())
+    assert np.diff(images, axis=0).min() == 0
+
+
+def test_a_longer_exposure_in_floats_is_nowhere_darker():
+    peaks = (0.01, 0.05, 0.07, 0.3, 1, 1.2, 1.3, 4.9, 5.1, 70, 90, 300, 400, 1e6)
+    scene = np.where(MARK, 1, 0.37 * GREY / 256)
+    images = np.stack([seen(encoded((scene * peak).astype(np.float32), "TIFF")) for peak in peaks])
+    assert images.max((1, 2)).tolist() == [3, 13, 18, 76, *[255] * 10]
+    assert np.diff(images, axis=0).min() == 0
 
 
 @pytest.mark.parametrize("pixels", [GREY, RGB], ids=["grey", "colour"])
 def test_32_bit_and_float_files(pixels):
-    forms = [widened(pixels, bits).astype(np.uint32) for bits in (8, 12, 24, 32)]
-    forms += [(pixels / 255).astype(kind) for kind in (np.float16, np.float32, np.float64)]
-    forms += [pixels.astype(np.float32), pixels + 0.25, pixels / 255 / 1024, pixels / 127.5 - 1]
-    forms += [(widened(pixels, 12) * 2.0 - 4095).astype(np.int16)]
+    def tiff(samples):
+        return seen(imagecodecs.tiff_encode(samples, photometric="rgb" if pixels.ndim == 3 else "minisblack"))
+
+    pixels = pixels.copy()
+    pixels[0], pixels[1] = 0, 255
+    forms = [(pixels / 255).astype(kind) for kind in (np.float16, np.float32, np.float64)]
+    forms += [pixels.astype(np.float32), pixels * 1.001, pixels * 16.0, pixels / 127.5 - 1]
     for place, samples in enumerate(forms):
-        content = imagecodecs.tiff_encode(samples, photometric="rgb" if pixels.ndim == 3 else "minisblack")
-        assert np.array_equal(seen(content), pixels), place
+        assert np.array_equal(tiff(samples), pixels), place
+    counts = widened(pixels, 12)
+    assert np.array_equal(tiff(counts.astype(np.uint32)), tiff(counts))
+    for samples in (widened(pixels, 24), widened(pixels, 32)):
+        assert np.array_equal(tiff(samples), pixels)
+    signed = tiff(counts.astype(np.int16) - 1024)
+    assert (signed[0].max(), signed[1].min()) == (0, 209)
 
 
 def test_colour_planes_and_white_as_zero():
-    planes = np.moveaxis(widened(RGB, 12), -1, 0).copy()
+    planes = np.moveaxis(widened(RGB, 16), -1, 0).copy()
     assert np.array_equal(
         seen(imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig="separate")), RGB
     )
     assert np.array_equal(
-        seen(imagecodecs.tiff_encode(widened(GREY, 12), photometric="miniswhite")), 255 - GREY
+        seen(imagecodecs.tiff_encode(widened(GREY, 16), photometric="miniswhite")), 255 - GREY
     )
 
 
@@ -88,15 +118,17 @@ def test_a_dark_image_stays_dark_where_its_depth_is_known():
 
 
 def test_a_hot_or_missing_pixel_spoils_no_other():
-    hot, missing = widened(GREY, 12), (GREY / 255).astype(np.float32)
-    hot[0, 0], missing[0, 0] = 65535, np.nan
-    for samples in (hot, missing):
-        assert np.array_equal(seen(encoded(samples, "TIFF"))[1:], GREY[1:])
+    for sound, flaws in ((widened(GREY, 12), [65535]), ((GREY / 255).astype(np.float32), [65535, np.nan])):
+        sound[0] = sound.max()
+        for flaw in flaws:
+            flawed = sound.copy()
+            flawed[0, 0] = flaw
+            assert np.array_equal(seen(encoded(flawed, "TIFF"))[1:], seen(encoded(sound, "TIFF"))[1:])
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 def test_a_deep_image_is_turned_once(kind):
-    assert np.array_equal(seen(encoded(np.rot90(widened(GREY, 12)), kind, exif=TURNED)), GREY)
+    assert np.array_equal(seen(encoded(np.rot90(widened(GREY, 16)), kind, exif=TURNED)), GREY)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from PIL import Image
 
 from dist_msml.core.errors import UserError
 from dist_msml.data.blobs import Blob
+from dist_msml.data.images import store
 from dist_msml.inference.inputs import as_list, read_pictures
 from dist_msml.settings import DataSettings
 
@@ -54,9 +55,14 @@ def test_deep_images_agree_as_files_pil_images_and_arrays(tmp_path):
     deep = np.rint(PIXELS * (4095 / 255)).astype(np.uint16)
     path = tmp_path / "deep.png"
     path.write_bytes(imagecodecs.png_encode(deep))
+    stored = np.asarray(store(path.read_bytes(), "as prepared", 512).image)
+    assert stored.max() == 202
     with Image.open(path) as opened:
-        assert np.array_equal(read([path, opened, deep, deep.astype(np.int32), deep * 1.0]), [PIXELS] * 5)
-    assert np.array_equal(read(Image.fromarray(deep[..., 0])), [PIXELS[..., [0, 0, 0]]])
+        forms = [path, opened, deep, deep.astype(np.int32), deep.astype(np.int64)]
+        assert np.array_equal(read(forms), [stored] * 5)
+    grey = Image.fromarray(deep[..., 0])
+    grey.save(path)
+    assert np.array_equal(read(grey), read(path))
 
 
 def test_a_normalised_image_is_refused():
