@@ -54,7 +54,11 @@ def build_parser() -> argparse.ArgumentParser:
             help=f"your own {split} classes, one on each line",
         )
     add("--split-by-class", action="store_true", help="drop the source's splits, and split by class")
-    add("--separate-labels", action="store_true", help="equal labels in two splits are different classes")
+    add(
+        "--separate-labels",
+        action="store_true",
+        help="equal labels in two splits or outer folders are different classes",
+    )
 
     add_reading_options(parser)
 

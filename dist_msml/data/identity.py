@@ -10,7 +10,7 @@ from dist_msml.core.errors import UserError
 from dist_msml.data.dataset import Dataset
 from dist_msml.data.fingerprints import DTYPE, overlaps
 from dist_msml.data.manifest import ImageClass
-from dist_msml.data.names import read_names
+from dist_msml.data.names import read_names, spelling
 
 SKETCHED_PICTURES = 40_000
 """Weights record all the fingerprints of a split up to this size, and a share of a larger one."""
@@ -61,14 +61,12 @@ def seen_classes(dataset: Dataset, split: str, identities: Iterable[str]) -> lis
     hashes = {text[:SHORT_HASH] for text in texts if ":" not in text}  # Older weights hold nothing else.
     hashes.update(record.hash for record in records)
     # `prepare` has kept this set's other splits apart from this one, by rules that the user may have chosen.
-    # With format version 1 it did not compare their pictures.
+    # With format version 1 it compared neither their pictures nor the spellings of their names.
     apart = {c.hash[:SHORT_HASH]: c for s in dataset.splits if s != split for c in dataset.stored_classes(s)}
-    records = [
-        record._replace(whole_name="", last_name="") if record.hash in apart else record
-        for record in records
-        if record.hash not in apart or not apart[record.hash].fingerprints
-    ]
+    records = [r for r in records if r.hash not in apart or not apart[r.hash].fingerprints]
     known = {j for _, j in same_classes(records, identities_of(dataset, split))} if records else set()
+    spelt = {spelling(c.name) for short, c in apart.items() if short in hashes}
+    known.update(j for j, c in enumerate(dataset.stored_classes(split)) if spelling(c.name) in spelt)
     turns = 4 if dataset.rotated else 1
     return [
         c.name

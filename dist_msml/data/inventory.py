@@ -15,6 +15,7 @@ from dist_msml.data.blobs import Blob, SourceClass, Spool
 from dist_msml.data.fingerprints import fingerprints_of, is_overlap, overlaps
 from dist_msml.data.images import hash_pixels, store
 from dist_msml.data.manifest import ImageClass
+from dist_msml.data.names import spelling
 
 MAX_NAMED = 20
 PLACEHOLDER = 20
@@ -111,6 +112,19 @@ def take_inventory(
     if inventory.unreadable and not (skip_unreadable and inventory.classes):
         raise _unreadable(inventory.unreadable)
     return inventory
+
+
+def check_spellings(classes: list[SourceClass]) -> None:
+    """`Snow_Owl` and `snow owl` are likely one class, and could land in two splits."""
+    first: dict[str, SourceClass] = {}
+    for c in classes:
+        twin = first.setdefault(spelling(c.name), c)
+        if twin.name != c.name:
+            raise UserError(
+                f"'{twin.name}' ({twin.images[0].name}) and '{c.name}' ({c.images[0].name}) look like one "
+                "class. Spell them alike if they are, or tell them apart by more than case, accents, "
+                "separators or leading zeros."
+            )
 
 
 def copied_classes(classes: list[StoredClass]) -> list[tuple[int, int]]:

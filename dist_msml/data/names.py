@@ -18,7 +18,7 @@ _OCCASION = re.compile(
     r"(visit|session|batch|day|week|month|year|take|shoot|run|scan|view|cam|camera|video|clip)"
     r" ?\d[\d ]*"
     r"|(19|20)\d\d( ?[01]?\d( ?[0-3]?\d)?)?|(19|20)\d{6} [t\d ]+|(19|20)\d\d \d\d? \d\d? [t\d ]+"
-    r"|\d\d? \d\d? (19|20)\d\d"
+    r"|\d\d? \d\d? (19|20)\d\d|(left|right|front|back|side|top|bottom)( view)?"
 )
 _WORDNET_ID = re.compile(r"n\d{8}\b")
 
@@ -31,6 +31,11 @@ class Name(NamedTuple):
     """All of them, if any says what the class is. Otherwise empty."""
     last: str
     """The innermost, if it says what the class is. Otherwise empty."""
+
+    @property
+    def is_character(self) -> bool:
+        """As in Omniglot, where neither the alphabet nor the number is the class, but both together."""
+        return bool(re.fullmatch(r"character \d+", self.parts[-1]))
 
 
 def spelling(name: str) -> str:

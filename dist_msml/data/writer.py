@@ -20,7 +20,7 @@ from dist_msml.data import SHORTER_SIDE, SPLITS
 from dist_msml.data.blobs import SourceClass, Spool
 from dist_msml.data.fetch import MissingError, is_url
 from dist_msml.data.index import entry
-from dist_msml.data.inventory import StoredClass, StoredImage, copied_classes, take_inventory
+from dist_msml.data.inventory import StoredClass, StoredImage, check_spellings, copied_classes, take_inventory
 from dist_msml.data.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -163,6 +163,7 @@ def write_arrays(
             for split, members in splits.items()
             for label, images in members.items()
         ]
+        check_spellings([c for c in classes if c.images])
         return write_dataset(
             out,
             take_inventory(classes, spool, SHORTER_SIDE).classes,

@@ -13,7 +13,7 @@ import numpy as np
 from dist_msml.core.errors import UserError, some
 from dist_msml.core.folders import suffix
 from dist_msml.data.blobs import Blob, Spool
-from dist_msml.importers.found import Found, set_of, with_splits
+from dist_msml.importers.found import Found, sets_of, with_splits
 from dist_msml.importers.pickles import as_text, load_pickle, unwrap
 from dist_msml.importers.tree import ARRAY_SUFFIXES, BARE_PICKLES, Files, damaged
 
@@ -29,6 +29,7 @@ def read_arrays(files: Files, spool: Spool) -> Found:
     found = Found("pickles or NumPy archives")
     blobs = {blob.name: blob for folder in files.values() for blob in folder}
     beside = {name: other for name in blobs if (other := _companion(name)) in blobs and other != name}
+    origins = sets_of(blobs)
     for blob, split in with_splits(files):
         found.read.append(blob)
         if blob.name in beside.values():
@@ -46,10 +47,9 @@ def read_arrays(files: Files, spool: Spool) -> Found:
             reverse = blob.name in beside and suffix(blob.name) == ".npz"
             if reverse:
                 found.notes.append(f"Read {blob.name} as blue, green, red, as tieredImageNet is stored.")
-            origin = set_of(blob.name)
             for label, row, image in _labelled_rows(fields, blob.name):
                 name = f"{blob.name}[{row}]"
-                found.add(split, label, [_spooled(image, name, spool, reverse)], origin)
+                found.add(split, label, [_spooled(image, name, spool, reverse)], origins[blob.name])
         except (TypeError, ValueError, AttributeError, IndexError) as error:
             raise UserError(f"{blob.name} does not hold images and labels as expected ({error})") from None
     return found

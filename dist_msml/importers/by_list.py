@@ -10,7 +10,7 @@ from dist_msml.core.errors import UserError, some
 from dist_msml.core.folders import suffix
 from dist_msml.data.blobs import Blob, Spool
 from dist_msml.importers import columns
-from dist_msml.importers.found import SPLIT_NAMES, Found, split_in, with_splits
+from dist_msml.importers.found import NUMBERED_PART, SPLIT_NAMES, Found, split_in, with_splits
 from dist_msml.importers.lists import ImageIndex, choose_labels, read_class_list, read_tables
 from dist_msml.importers.reading import Reading
 from dist_msml.importers.sheets import parse_json, read_text
@@ -66,6 +66,10 @@ def read_listed(lists: Listed, images: Files, reading: Reading, named: bool, fol
         labelled = tables
     else:
         labelled = [table for table in tables if table.label]
+        parts = {folder[-1] for folder in images if folder and NUMBERED_PART.fullmatch(folder[-1])}
+        if len(parts) > 1 and not chosen:
+            guessed = [t for t in labelled if not (columns.is_usual(t.label or "") or _is_split_list(t.blob))]
+            _beside_folders(guessed, index)
     if not labelled:
         if tables:
             raise UserError(
@@ -76,7 +80,7 @@ def read_listed(lists: Listed, images: Files, reading: Reading, named: bool, fol
     for blob in others:
         if suffix(blob.name) != ".txt" or named:
             raise not_a_list(blob)
-    found = read_tables(labelled, images, index)
+    found = read_tables(labelled, images, index, reading)
     for table in tables:
         if not table.label and not folders:
             if table.split in ("train", "val") and len(table.header) > 1:

@@ -66,7 +66,7 @@ def split_folders(images: Files) -> SplitFolders:
 
 
 def read_split_folders(splits: SplitFolders, reading: Reading) -> Found:
-    found = Found("split folders of class folders")
+    found = Found("split folders of class folders", by_folders=True)
     for (origin, split), folders in splits.items():
         name = next(iter(folders))[-1]
         # For loaders that need class folders, unlabelled images are put in test/test/ or test/unknown/.
@@ -81,7 +81,7 @@ def read_class_folders(images: Files, reading: Reading) -> Found:
     sources: dict[Folder, Files] = defaultdict(dict)
     for folder, blobs in images.items():
         sources[folder[:1]][folder] = blobs
-    found = Found("class folders")
+    found = Found("class folders", by_folders=True)
     for source, folders in sources.items():
         _add_classes(found, None, folders, reading, "".join(source))
     return found

@@ -39,6 +39,11 @@ def no_such_column(where: str, name: str, headers: Sequence[str]) -> UserError:
     return UserError(f"{where} has no column '{name}'. It has {some(map(repr, headers), 20)}.")
 
 
+def is_usual(header: str) -> bool:
+    """Whether a column's name says that it is the label. Anything may have a category."""
+    return plain(header) in (*LABEL_HEADERS, *LIKELY_LABEL_HEADERS) and plain(header) != "category"
+
+
 def same_groups(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
     """Whether two labellings of the same images differ only in what they call the classes."""
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))

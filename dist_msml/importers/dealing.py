@@ -3,30 +3,36 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from dist_msml.core.errors import UserError, some
 from dist_msml.data.inventory import StoredClass, copied_classes
 from dist_msml.data.names import Name, read_names
-from dist_msml.importers.splits import split_sizes
+from dist_msml.importers.splits import class_levels, split_sizes
 
 type Group = list[int]
 
 
 def split_by_seed(
-    classes: list[StoredClass], fractions: Sequence[float], seed: int, earlier: Mapping[str, str]
+    classes: list[StoredClass],
+    fractions: Sequence[float],
+    seed: int,
+    earlier: Mapping[str, str],
+    any_level: bool = False,
 ) -> list[str]:
     """Give each class a split, and return notes for the user. `earlier` has the splits to keep, by name.
 
     A class's lot is drawn from its name, which new pictures do not change. Lots run from test through val to
     train, so new classes shift only those near a border, and seldom from train as far as test.
+    `any_level`: the names are folders, and nothing says which of their levels is the class.
     """
     sizes = split_sizes(len(classes), fractions)
     names = read_names([c.name for c in classes])
     copies = copied_classes(classes)
     lots = [_lot(name, seed) for name in names]
-    for links in _readings(names):
+    for links in _readings(classes, names, any_level):
         groups = sorted(_grouped(len(classes), [*links, *copies]), key=lambda g: min(lots[i] for i in g))
+        groups.sort(key=lambda g: len(g) <= len(classes) / 2)  # Most of the classes belong in train.
         for kept in (earlier, {}):
             dealt = _deal(groups, sizes, [kept.get(c.name) for c in classes])
             if min(map(len, dealt.values())) >= 2:
@@ -34,7 +40,7 @@ def split_by_seed(
                     for i in members:
                         classes[i].split = split
                 together = [f"({some((classes[i].name for i in g), 3)})" for g in groups if len(g) > 1]
-                return _notes(together, sum(kept.get(c.name) == c.split for c in classes))
+                return _notes(together, sum(kept.get(c.name) == c.split for c in classes), dealt, sizes)
     raise UserError(
         f"{some(classes[i].name for i in max(groups, key=len))} may be one class, so they cannot go to "
         "different splits, and too few classes are left. If they are different classes, split them with "
@@ -48,17 +54,34 @@ def _lot(name: Name, seed: int) -> tuple[bytes, tuple[str, ...]]:
     return hashlib.sha256(f"{seed} {key}".encode(errors="replace")).digest(), name.parts
 
 
-def _readings(names: list[Name]) -> list[list[tuple[int, int]]]:
+def _readings(
+    classes: list[StoredClass], names: list[Name], any_level: bool
+) -> Iterator[list[tuple[int, int]]]:
     """Pairs that may be one class, for each way to read nested folders, the safest first.
 
-    Both `<class>/<visit>` and `<batch>/<class>` are common. Where heeding both leaves nothing to split, the
-    level with more names is the class.
+    Both `<class>/<visit>` and `<place>/<class>` are common, and only the user can tell them apart.
     """
-    outer, inner = [name.parts[0] for name in names], [name.parts[-1] for name in names]
-    both = _equal(outer) + _equal(name.last or name.parts for name in names)
-    if len(set(outer)) >= len(set(inner)):
-        return [both + _equal(inner), both, _equal(outer)]
-    return [both + _equal(inner), _equal(inner)]
+    depth = max(len(name.parts) for name in names)
+    levels = [_equal(name.parts[:level] for name in names) for level in range(1, depth + 1)]
+    alike = _equal(name.last or name.parts for name in names)
+    first: dict[str, tuple[int, tuple[str, ...]]] = {}
+    across = []  # One name in two outer folders.
+    for i, name in enumerate(names):
+        for level in range(1, len(name.parts) - name.is_character):
+            j, outer = first.setdefault(name.parts[level], (i, name.parts[:level]))
+            if outer != name.parts[:level]:
+                across.append((j, i))
+    yield levels[0] + alike + across
+    if across and any_level:
+        a, b = (classes[i].name for i in across[0])
+        raise UserError(
+            f"folders such as '{a}' and '{b}' can be read in several ways, and the wrong one would put "
+            f"a class in two splits. {class_levels([c.name for c in classes])}"
+        )
+    for links in levels:
+        yield links + alike
+        if across:
+            yield links
 
 
 def _equal(keys: Iterable[Hashable]) -> list[tuple[int, int]]:
@@ -94,15 +117,24 @@ def _deal(groups: list[Group], sizes: dict[str, int], kept: list[str | None]) ->
         else:
             waiting.append(group)
     first, *others = sizes
-    for split in reversed(others):
-        while waiting and len(dealt[split]) < sizes[split]:
+    for at, split in reversed(list(enumerate(others))):
+        spare = sum(
+            not dealt[s] for s in (first, *others[:at])
+        )  # A group for each split that is still empty.
+        while len(waiting) > spare and len(dealt[split]) < sizes[split]:
             dealt[split] += waiting.pop()
     dealt[first] += [i for group in waiting for i in group]
     return dealt
 
 
-def _notes(together: list[str], kept: int) -> list[str]:
+def _notes(together: list[str], kept: int, dealt: dict[str, Group], sizes: dict[str, int]) -> list[str]:
     notes = [f"Classes that keep the split they had in this folder: {kept:,}."] if kept else []
     if together:
         notes.append(f"Kept in one split, as they share a folder, a name or pictures: {some(together, 3)}.")
+        got, asked = (" / ".join(map(str, n)) for n in (map(len, dealt.values()), sizes.values()))
+        if got != asked:
+            notes.append(
+                f"So the splits have {got} classes, not {asked}. "
+                "To choose them yourself, give --val-classes and --test-classes."
+            )
     return notes

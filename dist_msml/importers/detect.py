@@ -22,11 +22,12 @@ from dist_msml.importers.found import Found, split_in
 from dist_msml.importers.parquet import read_parquet
 from dist_msml.importers.reading import Reading
 from dist_msml.importers.tree import LIST_SUFFIXES, PARQUET_SUFFIXES, Files, Tree
+from dist_msml.importers.unlabelled import leave_out_unlabelled
 from dist_msml.importers.web_shards import find_samples, read_web_shards
 
 STRAY_IMAGES = 20
 """Fewer images than this beside pickles or Parquet files are taken for previews."""
-SHARD = re.compile(r"(^|[/_-])\d{3,}(-of-\d+)?\.(tar|tar\.gz|tgz)/")
+SHARD = re.compile(r"(?:^|[/_-])(\d{3,})(-of-\d+)?\.(tar|tar\.gz|tgz)/")
 
 
 def read_source(
@@ -38,6 +39,7 @@ def read_source(
     # Lists alone: their images lie beside them.
     tree.add_sources(list(dict.fromkeys(source.parent for source in named)) if named == sources else sources)
     found, class_lists = _read_layout(tree, {os.path.normpath(source) for source in named}, reading)
+    leave_out_unlabelled(found, reading)
     if not found.classes:
         raise UserError(
             f"found no images in class folders, lists, pickles, Parquet or shards in {some(sources)}"
@@ -60,7 +62,9 @@ def _read_layout(tree: Tree, named: set[str], reading: Reading) -> tuple[Found, 
         return Found("nothing"), {}
     samples = find_samples(tree, images)
     with_fields = 2 * sum(bool(sample.fields) for sample in samples) > count
-    in_shards = all(SHARD.search(blobs[0].name) for blobs in images.values())
+    shards = [SHARD.search(blobs[0].name) for blobs in images.values()]
+    # Shards are numbered with leading zeros, which a year or a date lacks.
+    in_shards = all(shards) and any(shard[1].startswith("0") for shard in shards if shard)
     if 2 * sum("cls" in sample.fields for sample in samples) > count or (with_fields and in_shards):
         return read_web_shards(tree, samples, reading), {}
     if not named and (found := benchmarks.read_own_layout(images)):

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import takewhile
 
 from dist_msml.core.errors import UserError, some
@@ -22,13 +21,17 @@ SPLIT_NAMES = SPLIT_WORDS | {"base": "train", "novel": "test"}
 #: A folder or a label that says that its images have no class.
 UNLABELLED = re.compile(
     r"(?i)[\W_]*(un(label+ed|sorted|classified|categori[sz]ed|annotated)|no[ _-]?labels?|not[ _-]label+ed"
-    r"|to[ _-]?(sort|label|classify|predict))([ _-]?(images?|imgs|photos|data|\d+))?"
+    r"|to[ _-]?(sort|label|classify|predict))([ _-]?(images?|imgs|photos|data|pool|set|\d+))?"
+    r"|(.*[\W_])?un(label+ed|annotated)([\W_].*)?"
 )
 #: What a folder that merely holds images is called, once any word for a split is taken away.
 CONTAINER = re.compile(
     r"(?i)(images?|imgs?|jpe?gs?|jpegimages|pngs?|photos|pictures|data|label+ed"
     r"|(.*[ _-])?(images?|part|batch|chunk|shard)[ _-]?\d+)?"
 )
+#: Folders that may only hold images, or be the classes: machine parts, or batches of a product.
+NUMBERED_PART = re.compile(r"(?i)(?!.*(image|train|val|test))(.*[ _-])?(part|batch)[ _-]?\d+")
+_SHARD_MARK = re.compile(r"(?i)-of-\d+|-[0-9a-f]{8,}|(?<![a-z])(part|batch|chunk|shard|fold)[ _-]?\d+")
 _SPLIT_WORD = re.compile(rf"(?i)(?<![^\W\d_])({'|'.join(SPLIT_NAMES)})\d*(?![^\W\d_])")
 
 
@@ -45,12 +48,18 @@ class Found:
     """Images that lie beside the class folders."""
     empty: list[str] = field(default_factory=list)
     """Folders without images that lie beside the class folders."""
+    by_folders: bool = False
+    """Whether folders alone name the classes."""
     _parts: dict[tuple[str, str | None, str], list[Blob]] = field(default_factory=dict)
 
     def add(self, split: str | None, label: str, images: list[Blob], origin: str) -> None:
         """Add to a class. `origin` tells apart the data sets of one source."""
         self.images(split, label).extend(images)
         self._parts.setdefault((origin, split, label), []).extend(images)
+
+    def leave_out(self, split: str | None, name: str) -> None:
+        del self.classes[split, name]
+        self._parts = {k: v for k, v in self._parts.items() if (k[1], clean_name(k[2])) != (split, name)}
 
     def settle_sets(self, sets: str | None) -> None:
         """A name means one class wherever it stands. A number does so only within its own data set."""
@@ -104,12 +113,21 @@ def is_numbered(label: str) -> bool:
     return bool(re.fullmatch(r"(?i)(c|cls|class|label|category|id)?[ _-]?\d+", label))
 
 
-@lru_cache(maxsize=1024)
-def set_of(path: str) -> str:
-    """The data set that a file is part of: its path, without what names a split or numbers a shard."""
-    *folders, name = path.split("/")
-    name = re.sub(r"-of-|-[0-9a-f]{8,}|\d+", "", name.partition(".")[0])
-    return "/".join(filter(None, map(without_split, [*folders, name])))
+def sets_of(paths: Iterable[str]) -> dict[str, str]:
+    """The data set that each file is part of: its path, without what names a split or numbers a shard.
+
+    Only a name's last number can count shards, and only in a series that starts: `cifar10` is no shard.
+    """
+    names, series = {}, set()
+    for path in set(paths):
+        *folders, name = path.split("/")
+        name = without_split(_SHARD_MARK.sub("", name.partition(".")[0]))
+        stem = re.sub(r"\d+(?=\D*$)", "", name)
+        whole, bare = ("/".join(filter(None, map(without_split, [*folders, n]))) for n in (name, stem))
+        names[path] = whole, bare
+        if re.search(r"((?<!\d)0\d*|\d{5}|(?<![^\W_])1)\D*$", name):
+            series.add(bare)
+    return {path: bare if bare in series else whole for path, (whole, bare) in names.items()}
 
 
 def innermost_split(names: Iterable[str]) -> str | None:

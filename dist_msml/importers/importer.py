@@ -10,7 +10,7 @@ from dist_msml.data.blobs import Blob, SourceClass
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.fetch import is_url
 from dist_msml.data.identity import identify, identities_of, same_classes
-from dist_msml.data.inventory import Inventory, StoredClass, take_inventory
+from dist_msml.data.inventory import Inventory, StoredClass, check_spellings, take_inventory
 from dist_msml.data.manifest import Draw, Manifest
 from dist_msml.data.uploading import check_writable, local_folder
 from dist_msml.data.writer import existing_manifest, staging, write_dataset
@@ -49,14 +49,17 @@ def prepare(sources: list[str], out: str | Path, options: Options) -> str:
     with staging(folder) as spool:
         found, class_lists = read_source(paths, spool, folder, options.reading)
         notes += found.notes
-        classes = _given_splits(list(found.classes.values()), class_lists, options, notes)
+        told = options.separate_labels or options.reading.sets == "separate" or options.reading.benchmark
+        any_level = found.by_folders and not told
+        classes = _given_splits(list(found.classes.values()), class_lists, options, notes, any_level)
         inventory = take_inventory(
             classes, spool, options.shorter_side, skip_unreadable=options.skip_unreadable
         )
         _check_distinct(inventory.classes)
         earlier = _inherit(inventory.classes, old, out) if old else {}
         draw = Draw(seed=options.seed, fractions=options.fractions or splits.FRACTIONS)
-        drawn = _complete_splits(inventory.classes, draw, earlier if _same_draw(old, draw) else {}, notes)
+        kept = earlier if _same_draw(old, draw) else {}
+        drawn = _complete_splits(inventory.classes, draw, kept, notes, any_level)
         manifest = write_dataset(
             out,
             inventory.classes,
@@ -72,14 +75,18 @@ def prepare(sources: list[str], out: str | Path, options: Options) -> str:
 
 
 def _given_splits(
-    classes: list[SourceClass], class_lists: dict[str, Blob], options: Options, notes: list[str]
+    classes: list[SourceClass],
+    class_lists: dict[str, Blob],
+    options: Options,
+    notes: list[str],
+    any_level: bool,
 ) -> list[SourceClass]:
     """Apply the splits that the user or the source gives. Whatever is wrong shows before images are read."""
     if options.separate_labels:
         classes = [
             SourceClass(f"{c.split}/{c.name}" if c.split else c.name, c.split, c.images) for c in classes
         ]
-    splits.check_spellings(classes)
+    check_spellings(classes)
     if options.class_lists:
         if options.split_by_class:
             raise UserError("--split-by-class and your own lists of classes both decide the splits: give one")
@@ -93,7 +100,7 @@ def _given_splits(
         return classes
     splits.check_given_splits(classes)
     if not options.separate_labels:
-        splits.check_related_names(classes)
+        splits.check_related_names(classes, any_level)
     # With train and test given, --fractions only says how much of train becomes val.
     if options.fractions and (not options.fractions[0] or any(c.split == "val" for c in classes)):
         raise UserError(
@@ -127,13 +134,13 @@ def _same_draw(old: Manifest | None, draw: Draw) -> bool:
 
 
 def _complete_splits(
-    classes: list[StoredClass], draw: Draw, earlier: dict[str, str], notes: list[str]
+    classes: list[StoredClass], draw: Draw, earlier: dict[str, str], notes: list[str], any_level: bool
 ) -> bool:
     """Draw the splits that the source does not give, and say whether there were any."""
     train = [c for c in classes if c.split == "train"]
     if classes[0].split is None:
         notes.append(f"Split by class, with --seed {draw.seed}.")
-        notes += split_by_seed(classes, draw.fractions, draw.seed, earlier)
+        notes += split_by_seed(classes, draw.fractions, draw.seed, earlier, any_level)
     elif all(draw.fractions[:2]) and len(train) >= 4 and not any(c.split == "val" for c in classes):
         notes.append(
             f"No val split was given: it is drawn from the training classes, with --seed {draw.seed}."

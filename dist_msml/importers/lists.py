@@ -17,10 +17,11 @@ from dist_msml.importers.found import (
     Found,
     class_part,
     is_numbered,
-    set_of,
+    sets_of,
     shared_depth,
     split_in,
 )
+from dist_msml.importers.reading import Reading
 from dist_msml.importers.sheets import cell, parse_json, read_text
 from dist_msml.importers.tables import Row, Table, find_table, first_columns
 from dist_msml.importers.tree import JSON_SUFFIXES, Files, Folder, clean_name
@@ -61,27 +62,30 @@ def choose_labels(tables: list[Table], wanted: str | None, guess: bool) -> None:
         taken += [table.label] if table.label else []
 
 
-def read_tables(tables: list[Table], images: Files, index: "ImageIndex | None" = None) -> Found:
+def read_tables(
+    tables: list[Table], images: Files, index: "ImageIndex | None" = None, reading: Reading | None = None
+) -> Found:
     """A table without a label column takes each image's label from its folder."""
     found = Found(f"images listed in {some(os.path.basename(table.blob.name) for table in tables)}")
-    index = index or ImageIndex(images)
+    index, reading = index or ImageIndex(images), reading or Reading()
     listed: dict[Blob, tuple[str | None, str]] = {}
     missing: list[str] = []
     spellings: dict[str, str] = {}
+    origins = sets_of(table.blob.name for table in tables)
     repeats = 0
     for table in tables:
         found.read.append(table.blob)
         if not table.lines:
             raise UserError(f"{table.blob.name} lists no images")
         entries = []
-        for row in _labelled(table, found):
+        for row in _labelled(table, found, reading.keep):
             matches = index.find(row, table.blob)
             where = f"{table.blob.name}, line {row.line}"
             if len(matches) > 1:
                 raise UserError(f"{where}: {row.file} could be any of {some(b.name for b in matches)}")
             if matches:
                 entries.append((row, matches[0]))
-            else:
+            elif {row.label, *re.split(r"[/\\]", row.file)}.isdisjoint(reading.ignore):
                 missing.append(f"{row.file} ({where})")
         labels = [spellings.setdefault(_as_seen(row.label), row.label) for row, _ in entries]
         folders = [index.folder_label(blob) for _, blob in entries]
@@ -93,11 +97,10 @@ def read_tables(tables: list[Table], images: Files, index: "ImageIndex | None" =
         splits = [row.split or index.folder_split(blob) for row, blob in entries]
         if all(splits) and len(set(splits)) > 1:
             entries = [(row._replace(split=s), blob) for (row, blob), s in zip(entries, splits, strict=True)]
-        origin = set_of(table.blob.name)
         for (row, blob), label in zip(entries, labels, strict=True):
             if blob not in listed:
                 listed[blob] = (row.split, label)
-                found.add(row.split, label, [blob], origin)
+                found.add(row.split, label, [blob], origins[table.blob.name])
             elif listed[blob] == (row.split, label):
                 repeats += 1
             else:
@@ -119,7 +122,7 @@ def _as_seen(label: str) -> str:
     return " ".join(label.translate(TYPOGRAPHY).split())
 
 
-def _labelled(table: Table, found: Found) -> list[Row]:
+def _labelled(table: Table, found: Found, keep: Collection[str]) -> list[Row]:
     """The rows, but for those marked as having no label, and for a test part whose labels are withheld."""
     rows = list(table.rows())
     if not table.label:
@@ -127,6 +130,7 @@ def _labelled(table: Table, found: Found) -> list[Row]:
     labels = {row.label for row in rows}
     marks = {label for label in labels if UNLABELLED.fullmatch(label) or label in ("NaN", "nan", "#N/A")}
     marks |= {"-1"} if labels != {"-1", "1"} else set()
+    marks -= set(keep)
     withheld = {row.label for row in rows if row.split == "test"} <= {"", "?", "-1"}
     kept = [row for row in rows if row.label not in marks and not (withheld and row.split == "test")]
     for row in kept:

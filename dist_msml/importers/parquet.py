@@ -13,7 +13,7 @@ from dist_msml.core.workers import progress
 from dist_msml.data.blobs import Blob, Spool
 from dist_msml.importers import columns
 from dist_msml.importers.arrays import distinct_names
-from dist_msml.importers.found import Found, set_of, with_splits
+from dist_msml.importers.found import Found, sets_of, with_splits
 from dist_msml.importers.reading import Reading
 from dist_msml.importers.sheets import cell
 from dist_msml.importers.tree import Files, damaged
@@ -22,10 +22,11 @@ from dist_msml.importers.tree import Files, damaged
 def read_parquet(files: Files, spool: Spool, reading: Reading) -> Found:
     found = Found("Parquet files")
     column = reading.label_column
+    origins = sets_of(blob.name for blobs in files.values() for blob in blobs)
     with progress("reading Parquet", None) as bar:
         for blob, split in sorted(with_splits(files), key=lambda entry: entry[1] == "test"):
             found.read.append(blob)
-            origin, unlabelled = set_of(blob.name), 0
+            origin, unlabelled = origins[blob.name], 0
             try:
                 with ParquetFile(blob.path, buffer_size=2**20, pre_buffer=False) as file:
                     if split == "test" and found.classes and column not in file.schema_arrow.names:

@@ -29,8 +29,12 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--image-column", metavar="NAME", help=f"what holds the image, {where}")
     add("--label-column", metavar="NAME", help=f"what holds the label, {where}")
     repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
-    add("--ignore", **repeated, help="leave out files and folders of this name, or pattern such as '*.csv'")
-    add("--keep", **repeated, help="this folder is a class, though it looks like one of unlabelled images")
+    add("--ignore", **repeated, help="leave out a file, folder or label of this name, or files like '*.csv'")
+    add(
+        "--keep",
+        **repeated,
+        help="this folder or label is a class, though it looks like a mark of unlabelled images",
+    )
     add(
         "--sets",
         choices=("separate", "join"),

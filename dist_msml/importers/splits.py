@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dist_msml.core.errors import UserError, some
 from dist_msml.data import SPLITS
 from dist_msml.data.blobs import Blob, SourceClass
-from dist_msml.data.names import read_names, spelling
+from dist_msml.data.names import read_names
 from dist_msml.importers.lists import read_class_list
 
 FRACTIONS = (0.64, 0.16, 0.20)
@@ -21,30 +21,41 @@ def pooled(classes: list[SourceClass]) -> list[SourceClass]:
     return [SourceClass(name, None, blobs) for name, blobs in images.items()]
 
 
-def check_spellings(classes: list[SourceClass]) -> None:
-    """`Snow_Owl` and `snow owl` are likely one class, and could land in two splits."""
-    first: dict[str, SourceClass] = {}
-    for c in classes:
-        twin = first.setdefault(spelling(c.name), c)
-        if twin.name != c.name:
-            raise UserError(
-                f"'{twin.name}' ({twin.images[0].name}) and '{c.name}' ({c.images[0].name}) look like one "
-                "class. Spell them alike if they are, or tell them apart by more than case, accents, "
-                "separators or leading zeros."
-            )
+def check_related_names(classes: list[SourceClass], any_level: bool) -> None:
+    """Refuse `farm/owl` and `zoo/owl`, or `rex/visit1` and `rex/visit2`, in two of the source's splits.
 
-
-def check_related_names(classes: list[SourceClass]) -> None:
-    """Refuse `farm/owl` and `zoo/owl`, or `rex/visit1` and `rex/visit2`, in two of the source's splits."""
+    If `any_level` of the folders may be the class, so are `rex/park` and `rex/beach`.
+    """
     first: dict[object, SourceClass] = {}
     for c, name in zip(classes, read_names([c.name for c in classes]), strict=True):
-        for key in (name.parts, name.last or name.parts):
+        outer = name.parts[:-1] if any_level and not name.is_character else ()
+        for key in (name.parts, name.last or name.parts, *((part,) for part in outer)):
             if (twin := first.setdefault(key, c)).split != c.split:
+                advice = (
+                    class_levels([c.name for c in classes], " --split-by-class")
+                    if any_level and "/" in twin.name + c.name
+                    else "If they are one, add --split-by-class, which keeps them in one split. "
+                    "If not, add --separate-labels."
+                )
                 raise UserError(
                     f"'{twin.name}' ({twin.split}) and '{c.name}' ({c.split}) look like one class, and a "
-                    "few-shot test needs classes that training never saw.\nIf they are one, add "
-                    "--split-by-class, which keeps them in one split. If not, add --separate-labels."
+                    f"few-shot test needs classes that training never saw.\n{advice}"
                 )
+
+
+def class_levels(names: list[str], also: str = "") -> str:
+    """The ways to read nested folders, each with the options that choose it."""
+    paths = [name.split("/") for name in names]
+    lines = ["Say what a class is:"]
+    for level in range(max(map(len, paths))):
+        labels = sorted({path[level] for path in paths if len(path) > level})
+        if len(labels) > 1:
+            unsplit = " --fractions 0 0 1" * (len(labels) < 2 * len(SPLITS))
+            lines.append(
+                f"--class-level {level + 1}{also}{unsplit} gives {len(labels):,} classes, "
+                f"such as {some(map(repr, labels[:3]))}"
+            )
+    return "\n  ".join([*lines, "--separate-labels gives a class for each innermost folder"])
 
 
 def check_given_splits(classes: list[SourceClass]) -> None:

@@ -1,6 +1,8 @@
 """WebDataset shards: `<key>.jpg`, with its label in `<key>.cls` or another field."""
 
 import os
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +14,15 @@ from dist_msml.data.blobs import Blob
 from dist_msml.data.images import IMAGE_SUFFIXES
 from dist_msml.data.manifest import MANIFEST, parse_manifest
 from dist_msml.importers import columns
-from dist_msml.importers.found import Found, innermost_split, set_of, shared_depth
+from dist_msml.importers.found import (
+    CONTAINER,
+    NUMBERED_PART,
+    Found,
+    innermost_split,
+    sets_of,
+    shared_depth,
+    without_split,
+)
 from dist_msml.importers.reading import Reading
 from dist_msml.importers.sheets import cell, parse_json
 from dist_msml.importers.tree import Files, Folder, Tree
@@ -61,6 +71,7 @@ def read_web_shards(tree: Tree, samples: list[Sample], reading: Reading) -> Foun
     withheld = all(
         x in ("", "-1") for s, x in zip(samples, labels, strict=True) if splits[s.folder] == "test"
     )
+    origins = sets_of(map(_shard, samples))
     unpaired = []
     for sample, label in zip(samples, labels, strict=True):
         found.read += sample.fields.values()
@@ -68,9 +79,7 @@ def read_web_shards(tree: Tree, samples: list[Sample], reading: Reading) -> Foun
             continue
         if not label:
             unpaired.append(f"{sample.image.name} has no label")
-        shard, is_tar, _ = sample.image.name.rpartition(".tar/")
-        origin = set_of(f"{shard}.tar" if is_tar else os.path.dirname(sample.image.name))
-        found.add(splits[sample.folder], names.get(label, label), [sample.image], origin)
+        found.add(splits[sample.folder], names.get(label, label), [sample.image], origins[_shard(sample)])
     used = set(found.read)
     unpaired += [
         f"{b.name} has no image" for bs in tree.select({".cls"}).values() for b in bs if b not in used
@@ -78,6 +87,11 @@ def read_web_shards(tree: Tree, samples: list[Sample], reading: Reading) -> Foun
     if unpaired:
         raise UserError("each sample needs one image and one label:\n  " + some(unpaired, 10, "\n  "))
     return found
+
+
+def _shard(sample: Sample) -> str:
+    shard, is_tar, _ = sample.image.name.rpartition(".tar/")
+    return f"{shard}.tar" if is_tar else os.path.dirname(sample.image.name)
 
 
 def _one_image_each(samples: list[Sample], wanted: str | None) -> list[Sample]:
@@ -114,6 +128,8 @@ def _labels(samples: list[Sample], wanted: str | None) -> list[str]:
             elif len(content) <= MAX_LABEL_BYTES and b"\0" not in content:
                 table[name.removesuffix(".txt")][at] = cell(content.decode("utf-8", "backslashreplace"))
     where = os.path.dirname(samples[0].image.name)
+    if not wanted and not any(map(columns.is_usual, table)):
+        wanted = _field_like_the_folders(samples, table)
     if wanted:
         if not (chosen := columns.chosen_column(list(table), wanted.removesuffix(".txt"))):
             raise columns.no_such_column(where, wanted, list(table))
@@ -123,6 +139,35 @@ def _labels(samples: list[Sample], wanted: str | None) -> list[str]:
             f"Name one with --label-column: {some(map(repr, table), 20)}."
         )
     return table[chosen]
+
+
+def _field_like_the_folders(samples: list[Sample], table: dict[str, list[str]]) -> str | None:
+    """Where the samples lie in what may be class folders, a field must agree with them, or be chosen."""
+    folders = [sample.folder[-1] if sample.folder else "" for sample in samples]
+    named = {
+        f for f in set(folders) if NUMBERED_PART.fullmatch(f) or not CONTAINER.fullmatch(without_split(f))
+    }
+    places = {
+        (tuple(re.findall(r"^.*\.(?:tar|tar\.gz|tgz)/", sample.image.name)), folder)
+        for sample, folder in zip(samples, folders, strict=True)
+        if folder in named
+    }
+    if len(places) == len({archive for archive, _ in places}):  # No archive has several.
+        return None
+    if field := next((name for name in table if columns.same_groups(table[name], folders)), None):
+        return field
+    endings = sorted({name for sample in samples for name in sample.fields})
+    ignore = " ".join(f"--ignore {shlex.quote(f'*.{ending}')}" for ending in endings)
+    readings = [f"{ignore} takes the {len(named):,} folders, such as {some(map(repr, sorted(named)[:3]))}"]
+    readings += [
+        f"--label-column {shlex.quote(name)} takes that field's {len(set(values)):,} labels"
+        for name, values in table.items()
+        if all(values) and len(set(values)) > 1
+    ]
+    raise UserError(
+        "the folders and the files beside the images label them differently. Say which is right:\n  "
+        + some(readings, 8, "\n  ")
+    )
 
 
 def _entries(value: object, name: str, prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -273,3 +273,16 @@ def test_related_names_in_given_splits_are_refused(twins, tmp_path, prepare, ref
 def test_two_spellings_are_refused(tmp_path, refused):
     source = class_folders(tmp_path / "source", numbered(6) | {"Émeu_1": photos(7), "emeu 01": photos(8)})
     assert "look like one class" in refused(source)
+
+
+@pytest.mark.parametrize("twins", [("Snow_Owl", "snow owl"), ("07", "7")])
+def test_two_spellings_in_arrays_or_in_a_version_1_set(twins, tmp_path, written):
+    with pytest.raises(UserError, match="look like one class"):
+        written({"train": {twins[0]: photos(0)}, "test": {twins[1]: photos(1)}})
+    train, test = {twins[0]: photos(0), "a/x1": photos(2)}, {"twin": photos(1), "a/x2": photos(3)}
+    write_arrays(tmp_path / "old", {"train": train, "test": test})
+    manifest = tmp_path / "old/manifest.json"
+    put(manifest, manifest.read_text().replace('"twin"', f'"{twins[1]}"'))
+    old = as_version_1(tmp_path / "old")
+    for recorded in (class_identities(old, ["train"]), [c.hash for c in old.classes("train")]):
+        assert seen_classes(old, "test", recorded) == [twins[1]]

@@ -118,7 +118,7 @@ def test_what_is_not_used_is_named(tmp_path, prepare):
 def test_nested_class_folders(tmp_path, prepare, refused):
     classes = {f"group{i // 6}/kind{i % 6}": x for i, x in enumerate(plain_classes(12).values())}
     source = layouts.class_folders(tmp_path / "source", classes)
-    assert set().union(*members(prepare(source)).values()) == set(classes)
+    assert set().union(*members(prepare(source, "--separate-labels")).values()) == set(classes)
     joined = prepare(source, "--class-level", 2)
     assert [c.count for split in joined.splits for c in joined.classes(split)] == [4] * 6
     put(source / "group0/kind0/more/0.png", encoded(PICTURES["val"]["va0"][0]))
