@@ -24,6 +24,7 @@ ZERO = {stage: ("engine=deepspeed", f"deepspeed.zero_stage={stage}") for stage i
 VARIANTS = {
     "fp32": ("precision=fp32",),
     "micro-batches": ("train.micro_batch=8",),
+    "use-queries": ("method.use_queries=true",),
     "zero-3": ZERO[3],
     "zero-3-offload": (*ZERO[3], "deepspeed.offload=true"),
 }

@@ -117,7 +117,7 @@ class TaskRunner:
     def tasks_at_once(self, support: int, query: int, ways: int, stages: int = 1) -> int:
         backbone = self.method.backbone
         if self.on_features:
-            each = 4 * (support + query) * (4 * backbone.features + 3 * ways * stages + support)
+            each = 4 * (support + query) * (4 * backbone.features + 3 * ways * stages + 3 * (support + query))
         else:
             each = self.method.images_held(support, query) * backbone.activation_bytes
         return max(1, self.world.work_bytes // each)

@@ -6,6 +6,7 @@ Letters, throughout: n ways, s support images, q queries, d features, T inner st
 from msml_kernels.backends import head_backend
 from msml_kernels.head import adapt_head
 from msml_kernels.polar_factor import polar
+from msml_kernels.reference import QUERY_TERMS
 from msml_kernels.stiefel import stiefel_project
 
-__all__ = ["adapt_head", "head_backend", "polar", "stiefel_project"]
+__all__ = ["QUERY_TERMS", "adapt_head", "head_backend", "polar", "stiefel_project"]

@@ -12,23 +12,38 @@ BACKENDS = ("auto", "reference", "torch", "triton")
 # A Triton program holds n x n matrices in registers, and works through one task alone.
 MAX_WAYS = 32
 MAX_SUPPORT = 256
+# With queries it holds n x m matrices, where m counts the support, the queries and the ways.
+MAX_WAYS_WITH_QUERIES, MAX_BASIS = 16, 256
 # With one pipeline stage no load moves ahead of its place. Without maxnreg, ptxas spills to fit more
 # programs on a multiprocessor, though there are seldom more programs than multiprocessors.
 TRITON_OPTIONS = {"num_stages": 1, "maxnreg": 255, "enable_fp_fusion": True}
 
 
 def head_backend(
-    device: torch.device | str, *, ways: int, support: int, retract: bool = False, backend: str = "auto"
+    device: torch.device | str,
+    *,
+    ways: int,
+    support: int,
+    retract: bool = False,
+    backend: str = "auto",
+    queries: int | None = None,
 ) -> str:
     """The backend that `adapt_head` takes for float32 tasks with `support` support images in all.
 
+    `queries` is their number, if the loop uses them.
     Raises ValueError, with the reason, if the backend that is named cannot run them.
     """
-    return choose(backend, torch.device(device), torch.float32, ways, support, retract)
+    return choose(backend, torch.device(device), torch.float32, ways, support, retract, queries)
 
 
 def choose(
-    backend: str, device: torch.device, dtype: torch.dtype, ways: int, support: int = 0, retract: bool = False
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    ways: int,
+    support: int = 0,
+    retract: bool = False,
+    queries: int | None = None,
 ) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
@@ -36,13 +51,20 @@ def choose(
         return backend
     if backend == "auto" and device.type != "cuda":
         return "torch"
-    obstacle = _task_obstacle(dtype, ways, support, retract) or device_obstacle(device)
+    obstacle = _task_obstacle(dtype, ways, support, retract, queries) or device_obstacle(device)
     if obstacle and backend == "triton":
         raise ValueError(f"the triton backend cannot run: {obstacle}")
     return "torch" if obstacle else "triton"
 
 
-def _task_obstacle(dtype: torch.dtype, ways: int, support: int, retract: bool) -> str | None:
+def _task_obstacle(
+    dtype: torch.dtype, ways: int, support: int, retract: bool, queries: int | None
+) -> str | None:
+    if queries is not None and (ways > MAX_WAYS_WITH_QUERIES or ways + support + queries > MAX_BASIS):
+        return (
+            f"with queries it takes at most {MAX_WAYS_WITH_QUERIES} ways, and {MAX_BASIS} ways and images "
+            f"together, not {ways} and {ways + support + queries}"
+        )
     if retract:
         return "it has no retraction"
     if ways > MAX_WAYS:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msml_kernels import backends, reference, span
+from msml_kernels import backends, queries, reference, span
+
+NEIGHBOUR_TERMS = (12.0, 1.0)
 
 
 def adapt_head(
@@ -24,6 +26,8 @@ def adapt_head(
     retract: bool = False,
     second_order: bool = True,
     backend: str = "auto",
+    query_terms: Tensor | None = None,
+    neighbour_terms: Tensor | None = None,
 ) -> Tensor:
     """Fit a linear head to each task's support set by gradient descent, and score the task's queries.
 
@@ -40,6 +44,9 @@ def adapt_head(
         retract: return to the manifold after every step.
         second_order: if False, the support loss's gradients count as constants, and `support` gets none.
         backend: "reference", "torch" or "triton" runs or raises; "auto" takes the fastest that fits.
+        query_terms: [T, 7], in the order of `QUERY_TERMS`. With them the head also learns from the queries,
+            so that each query's logits depend on the others.
+        neighbour_terms: [2], the sharpness of a query's vote and its discount on hubs; 12 and 1 if None.
 
     Returns:
         Logits [len(stages), tasks, q, n], differentiable in every floating-point tensor given.
@@ -51,7 +58,8 @@ def adapt_head(
     stages = _checked_stages(stages, len(step_sizes))
     (tasks, s, d), n, device = support.shape, weight.shape[-1], support.device
     result_dtype = backends.result_dtype(support, query, weight, bias)
-    backend = backends.choose(backend, device, result_dtype, n, s, retract)
+    asked = None if query_terms is None else query.shape[1]
+    backend = backends.choose(backend, device, result_dtype, n, s, retract, asked)
     in_span = backend == "triton" or span.is_cheaper(s, d, n, stages[-1])
     loop = reference.Loop(stages, geometry == "stiefel", retract, second_order, in_span)
     dtype = backends.exact_dtype(result_dtype, device)
@@ -65,9 +73,29 @@ def adapt_head(
         _scalar(prior_weight, device, dtype),
     )
     with backends.no_autocast(device):
-        if backend == "reference":
-            return reference.adapt_head(*arguments, loop).to(result_dtype)
-        return span.adapt_head(*arguments, loop, backend).to(result_dtype)
+        if query_terms is None and neighbour_terms is None:
+            if backend == "reference":
+                return reference.adapt_head(*arguments, loop).to(result_dtype)
+            return span.adapt_head(*arguments, loop, backend).to(result_dtype)
+        by_step, near = _checked_terms(query_terms, neighbour_terms, len(step_sizes), loop, arguments[0])
+        if backend == "reference" or not asked:
+            return reference.adapt_head_with_queries(*arguments, by_step, near, loop).to(result_dtype)
+        return queries.adapt_head(*arguments, by_step, near, loop, backend).to(result_dtype)
+
+
+def _checked_terms(
+    by_step: Tensor | None, near: Tensor | None, steps: int, loop: reference.Loop, like: Tensor
+) -> tuple[Tensor, Tensor]:
+    if near is None:
+        near = torch.stack([like.new_full((), value) for value in NEIGHBOUR_TERMS])
+    shape = [steps, len(reference.QUERY_TERMS)]
+    if not isinstance(by_step, Tensor) or list(by_step.shape) != shape:
+        raise ValueError(f"query_terms must be a tensor of shape {shape}")
+    if not isinstance(near, Tensor) or near.shape != (2,):
+        raise ValueError("neighbour_terms must be a tensor of shape [2]")
+    if loop.retract or not loop.second_order:
+        raise ValueError("query_terms need retract=False and second_order=True")
+    return by_step[: loop.stages[-1]].to(like), near.to(like)
 
 
 def _scalar(prior_weight: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -56,6 +56,9 @@ def _cases(tasks: int, steps: int) -> Iterator[tuple[str, Callable[..., Tensor],
     inputs = random_tasks(tasks, 5, 5, steps=steps)
     yield "adapt_head first order", functools.partial(head, second_order=False), inputs
     yield "adapt_head euclidean", functools.partial(head, geometry="euclidean"), inputs
+    for shots in 1, 5:
+        inputs = random_tasks(tasks, 5, 5 * shots, queries=75, steps=steps) | random_query_terms(steps)
+        yield f"adapt_head with queries {shots}-shot", head, inputs
     for ways in 5, 20:
         inputs = random_tasks(tasks, ways, ways)
         pair = {"weight": inputs["weight"], "grad": inputs["support"].mT}
@@ -91,6 +94,15 @@ def random_tasks(
         "bias": 0.1 * normal(ways),
         "step_sizes": 0.1 * torch.cos(0.4 * math.pi * torch.arange(steps) / steps),
         "prior_weight": torch.tensor(0.999),
+    }
+
+
+def random_query_terms(steps: int) -> Inputs:
+    """Of about the sizes that meta-training finds."""
+    noise = 0.1 * torch.randn(steps, 7, generator=torch.Generator().manual_seed(0))
+    return {
+        "query_terms": torch.tensor([0.3, 1.3, 10.0, 0.5, -0.5, -2.0, -0.2]) * noise.exp(),
+        "neighbour_terms": torch.tensor([12.0, 0.8]),
     }
 
 

@@ -6,10 +6,9 @@ what other threads stored, so a barrier stands between each store and the loads 
 """
 
 # Triton reads the annotations of a kernel, so only its constants have them.
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 
-import functools
 from typing import Any
 
 import torch
@@ -19,25 +18,7 @@ from torch import Tensor
 
 from msml_kernels.backends import TRITON_OPTIONS, exact_dtype, needs_grad, no_autocast, refuse_create_graph
 from msml_kernels.reference import Loop
-
-
-@triton.jit
-def _load(matrix, rows, columns, height, width, pitch):
-    """A tile of a row-major matrix, zero outside height x width."""
-    inside = (rows[:, None] < height) & (columns[None, :] < width)
-    return tl.load(matrix + rows[:, None] * pitch + columns[None, :], mask=inside, other=0.0)
-
-
-@triton.jit
-def _load_transposed(matrix, rows, columns, height, width, pitch):
-    inside = (rows[None, :] < height) & (columns[:, None] < width)
-    return tl.load(matrix + rows[None, :] * pitch + columns[:, None], mask=inside, other=0.0)
-
-
-@triton.jit
-def _store(matrix, rows, columns, height, width, pitch, tile):
-    inside = (rows[:, None] < height) & (columns[None, :] < width)
-    tl.store(matrix + rows[:, None] * pitch + columns[None, :], tile, mask=inside)
+from msml_kernels.tiles import load_tile, load_transposed, stage_table, store_tile
 
 
 @triton.jit
@@ -79,17 +60,17 @@ def head_forward(
         for i in range(0, S, BLOCK):
             product = tl.zeros((WAYS, BLOCK), tl.float32)
             for j in range(0, M, BLOCK):
-                coef = _load(state, ways, j + block, N, M, M + 1)
-                gram_tile = _load(task_gram, j + block, i + block, M, S, S)
+                coef = load_tile(state, ways, j + block, N, M, M + 1)
+                gram_tile = load_tile(task_gram, j + block, i + block, M, S, S)
                 product = tl.dot(coef, gram_tile, product, input_precision="ieee")
             logits = tl.where(ways[:, None] < N, product + bias[:, None], float("-inf"))
             odds = tl.exp(logits - tl.max(logits, 0)[None, :])
-            error = odds / tl.sum(odds, 0)[None, :] - _load(task_targets, ways, i + block, N, S, S)
+            error = odds / tl.sum(odds, 0)[None, :] - load_tile(task_targets, ways, i + block, N, S, S)
             error = tl.where(i + block[None, :] < S, error, 0.0)
-            _store(errors + slot, ways, i + block, N, S, S, error)
+            store_tile(errors + slot, ways, i + block, N, S, S, error)
             error_sum += tl.sum(error, 1)
             if STIEFEL:
-                _store(products + slot, ways, i + block, N, S, S, product)
+                store_tile(products + slot, ways, i + block, N, S, S, product)
                 mix = tl.dot(product, tl.trans(error), mix, input_precision="ieee")
         tl.debug_barrier()
 
@@ -97,13 +78,13 @@ def head_forward(
         output = outputs + (task * STAGES + tl.maximum(stage, 0)) * SIZE
         output_rows = tl.where(stage >= 0, N, 0)
         for k in range(0, M, BLOCK):
-            old = _load(state, ways, k + block, N, M, M + 1)
-            direction = -_load(errors + slot, ways, k + block, N, S, S)
+            old = load_tile(state, ways, k + block, N, M, M + 1)
+            direction = -load_tile(errors + slot, ways, k + block, N, S, S)
             if STIEFEL:
                 direction = tl.dot(mix, old, direction, input_precision="ieee")
             new = g * old + rate * direction
-            _store(following, ways, k + block, N, M, M + 1, new)
-            _store(output, ways, k + block, output_rows, M, M + 1, new)
+            store_tile(following, ways, k + block, N, M, M + 1, new)
+            store_tile(output, ways, k + block, output_rows, M, M + 1, new)
         new_bias = g * bias - rate * error_sum
         tl.store(following + bias_at, new_bias, mask=ways < N)
         tl.store(output + bias_at, new_bias, mask=ways < output_rows)
@@ -151,8 +132,8 @@ def head_reverse(
 
         d_mix = tl.zeros((WAYS, WAYS), tl.float32)  # its trace is the prior's gradient through C
         for j in range(0, M, BLOCK):
-            d_coef = _load(d_following, ways, j + block, N, M, M + 1)
-            coef_t = _load_transposed(state, ways, j + block, N, M, M + 1)
+            d_coef = load_tile(d_following, ways, j + block, N, M, M + 1)
+            coef_t = load_transposed(state, ways, j + block, N, M, M + 1)
             d_mix = tl.dot(d_coef, coef_t, d_mix, input_precision="ieee")
         d_prior = tl.sum(tl.where(ways[:, None] == ways[None, :], d_mix, 0.0), 1)
         d_prior += d_bias * tl.load(state + bias_at, mask=ways < N, other=0.0)
@@ -162,21 +143,21 @@ def head_reverse(
         d_logits_sum = tl.zeros((WAYS,), tl.float32)
         for i in range(0, S, BLOCK):
             # d_error and d_product leave out the factor `rate`.
-            error = _load(errors + slot, ways, i + block, N, S, S)
-            d_error = -_load(d_following, ways, i + block, N, S, M + 1) - d_bias[:, None]
+            error = load_tile(errors + slot, ways, i + block, N, S, S)
+            d_error = -load_tile(d_following, ways, i + block, N, S, M + 1) - d_bias[:, None]
             d_product = tl.zeros((WAYS, BLOCK), tl.float32)
             if STIEFEL:
-                product = _load(products + slot, ways, i + block, N, S, S)
+                product = load_tile(products + slot, ways, i + block, N, S, S)
                 mix_t = tl.dot(error, tl.trans(product), mix_t, input_precision="ieee")
                 d_error = tl.dot(tl.trans(d_mix), product, d_error, input_precision="ieee")
                 d_product = tl.dot(d_mix, error, d_product, input_precision="ieee")
             d_rate += tl.sum(d_error * error, 1)
             if SECOND_ORDER:
-                chances = error + _load(task_targets, ways, i + block, N, S, S)
+                chances = error + load_tile(task_targets, ways, i + block, N, S, S)
                 d_logits = chances * (d_error - tl.sum(chances * d_error, 0)[None, :])
                 d_logits_sum += tl.sum(d_logits, 1)
                 d_product += d_logits
-            _store(d_products + slot, ways, i + block, N, S, S, rate * d_product)
+            store_tile(d_products + slot, ways, i + block, N, S, S, rate * d_product)
         tl.store(d_scalars + (task * STEPS + step) * 2, tl.sum(d_rate, 0))
         tl.store(d_scalars + (task * STEPS + step) * 2 + 1, tl.sum(d_prior, 0))
         tl.debug_barrier()
@@ -185,15 +166,15 @@ def head_reverse(
         d_output = d_outputs + (task * STAGES + tl.maximum(stage, 0)) * SIZE
         output_rows = tl.where(stage >= 0, N, 0)
         for k in range(0, M, BLOCK):
-            d_new = _load(d_following, ways, k + block, N, M, M + 1)
-            d_old = g * d_new + _load(d_output, ways, k + block, output_rows, M, M + 1)
+            d_new = load_tile(d_following, ways, k + block, N, M, M + 1)
+            d_old = g * d_new + load_tile(d_output, ways, k + block, output_rows, M, M + 1)
             if STIEFEL:
                 d_old = tl.dot(rate * mix_t, d_new, d_old, input_precision="ieee")
             for c in range(0, S, BLOCK):
-                d_product_tile = _load(d_products + slot, ways, c + block, N, S, S)
-                gram_t = _load_transposed(task_gram, k + block, c + block, M, S, S)
+                d_product_tile = load_tile(d_products + slot, ways, c + block, N, S, S)
+                gram_t = load_transposed(task_gram, k + block, c + block, M, S, S)
                 d_old = tl.dot(d_product_tile, gram_t, d_old, input_precision="ieee")
-            _store(d_state, ways, k + block, N, M, M + 1, d_old)
+            store_tile(d_state, ways, k + block, N, M, M + 1, d_old)
         d_stage_bias = tl.load(d_output + bias_at, mask=ways < output_rows, other=0.0)
         tl.store(d_state + bias_at, g * d_bias + rate * d_logits_sum + d_stage_bias, mask=ways < N)
         tl.debug_barrier()
@@ -209,15 +190,6 @@ def _settings(n: int, s: int, loop: Loop) -> dict[str, int]:
     ways, block = max(16, triton.next_power_of_2(n)), 16 if n + s <= 16 else 32
     shape = {"N": n, "S": s, "STEPS": loop.stages[-1], "STAGES": len(loop.stages), "STIEFEL": loop.stiefel}
     return {**shape, "WAYS": ways, "BLOCK": block, "num_warps": 4 if ways == 16 else 8, **TRITON_OPTIONS}
-
-
-@functools.cache
-def _stage_after(stages: tuple[int, ...], device: torch.device) -> Tensor:
-    """For 0..T steps done, the stage that ends there, or -1. Filled in place: a copy would stall a GPU."""
-    table = torch.full((stages[-1] + 1,), -1, dtype=torch.int32, device=device)
-    for stage, step in enumerate(stages):
-        table[step].fill_(stage)
-    return table
 
 
 class _Descend(torch.autograd.Function):
@@ -238,7 +210,7 @@ class _Descend(torch.autograd.Function):
         states[:, 0] = start
         history = states, start.new_empty(tasks, kept, n, s), start.new_empty(tasks, kept, n, s)
         outputs = start.new_empty(tasks, len(loop.stages), *start.shape[1:])
-        inputs, table = (gram, targets, rates, prior), _stage_after(loop.stages, gram.device)
+        inputs, table = (gram, targets, rates, prior), stage_table(loop.stages, gram.device)
         with torch.cuda.device_of(gram):
             head_forward[(tasks,)](*inputs, table, *history, outputs, KEPT=kept, **_settings(n, s, loop))
         ctx.save_for_backward(*inputs, *history)
@@ -255,7 +227,7 @@ class _Descend(torch.autograd.Function):
         d_products, d_scalars = torch.empty_like(errors), errors.new_empty(tasks, steps, 2)
         with torch.cuda.device_of(errors):
             head_reverse[(tasks,)](
-                *(*inputs, _stage_after(loop.stages, device), states, products, errors),
+                *(*inputs, stage_table(loop.stages, device), states, products, errors),
                 *(d_outputs.contiguous(), d_states, d_products, d_scalars),
                 SECOND_ORDER=loop.second_order,
                 **_settings(n, s, loop),

@@ -18,10 +18,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from msml_kernels import adapt_head, backends, span_triton, stiefel_project, stiefel_triton
-from msml_kernels.selfcheck import random_tasks, value_and_gradients
+from msml_kernels import adapt_head, backends, queries_triton, span_triton, stiefel_project, stiefel_triton
+from msml_kernels.selfcheck import random_query_terms, random_tasks, value_and_gradients
 
 KERNELS = (
+    queries_triton.queries_forward,
+    queries_triton.queries_reverse,
     span_triton.head_forward,
     span_triton.head_reverse,
     stiefel_triton.project_forward,
@@ -67,6 +69,9 @@ def main(capability, *sizes):
         value_and_gradients(head, inputs, "cpu")
         pair = {"weight": inputs["weight"], "grad": inputs["weight"]}
         value_and_gradients(project, pair, "cpu")
+        if size in ("5x5", "10x5"):
+            tasks = random_tasks(1, ways, ways * shots, queries=15 * ways)
+            value_and_gradients(head, tasks | random_query_terms(100), "cpu")
         if size == "5x1":  # the other branches: no history, one step, Euclidean, first order, strides, bf16
             head(**inputs)
             value_and_gradients(functools.partial(head, stages=[1], geometry="euclidean"), inputs, "cpu")

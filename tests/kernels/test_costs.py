@@ -123,6 +123,6 @@ def test_every_kernel_compiles_without_spills_or_tf32(capability):
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     reports = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({(report["kernel"], report["ways"], report["support"]) for report in reports}) == 10
+    assert len({(report["kernel"], report["ways"], report["support"]) for report in reports}) == 12
     assert [report for report in reports if report["spilled"] or report["tensor_cores"]] == []
     assert max(report["shared"] for report in reports) <= 48 * 1024
