@@ -6,16 +6,17 @@ from torch import Tensor, nn
 from msml_kernels import QUERY_TERMS
 
 #: Where each starts, and its unit. Without a unit it is positive, and is learned as a logarithm.
+#: These were meta-learned as one set for all steps, so the loop also works without meta-training.
 STARTS: dict[str, tuple[float, float | None]] = {
-    "pull": (0.3, None),
-    "mass": (1.3, None),
-    "heat": (10.0, None),
+    "pull": (0.15, None),
+    "mass": (3.5, None),
+    "heat": (4.4, None),
     "vote": (0.5, 1.0),
-    "keep": (0.0, 1.0),
-    "tight": (0.0, 10.0),
-    "even": (0.0, 1.0),
-    "sharpness": (12.0, None),
-    "hubness": (1.0, 1.0),
+    "keep": (-0.45, 1.0),
+    "tight": (-1.8, 10.0),
+    "even": (-0.7, 1.0),
+    "sharpness": (14.0, None),
+    "hubness": (0.45, 1.0),
 }
 
 

@@ -101,7 +101,7 @@ def random_query_terms(steps: int) -> Inputs:
     """Of about the sizes that meta-training finds."""
     noise = 0.1 * torch.randn(steps, 7, generator=torch.Generator().manual_seed(0))
     return {
-        "query_terms": torch.tensor([0.3, 1.3, 10.0, 0.5, -0.5, -2.0, -0.2]) * noise.exp(),
+        "query_terms": torch.tensor([0.3, 3.5, 5.0, 0.5, -0.5, -2.0, -0.7]) * noise.exp(),
         "neighbour_terms": torch.tensor([12.0, 0.8]),
     }
 

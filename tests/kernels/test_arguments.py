@@ -116,5 +116,6 @@ def test_the_self_check_catches_a_wrong_gradient_and_a_crash(monkeypatch):
     monkeypatch.setattr(selfcheck, "polar", lambda matrix: polar(matrix) if matrix.ndim == 2 else 1 / 0)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         results = selfcheck.check("cpu")
-    assert {result.name.split()[0] for result in results if result.passed} == {"stiefel_project"}
+    passed = {result.name.rpartition(" ")[0] for result in results if result.passed}
+    assert passed == {"stiefel_project", "adapt_head with queries"}  # neither takes that reverse pass
     assert results[-1] == ("polar", "torch", math.inf, False)

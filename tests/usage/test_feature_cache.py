@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from dist_msml.core.borrowed import borrowed
 from dist_msml.core.files import cache_dir
 from dist_msml.core.world import World
 from dist_msml.data.dataset import open_dataset
@@ -73,11 +74,11 @@ def test_all_that_changes_a_feature_changes_the_key(data, embedded):
         assert found.equal(features(data, *overrides, "data.cache_gb=0", **options))
 
 
-def test_features_are_cached_under_the_flags_of_float32_on_a_gpu(data, embedded, monkeypatch):
+def test_features_are_cached_under_the_flags_of_float32_on_a_gpu(data, embedded):
     before = features(data)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     embedded.clear()
-    assert torch.equal(features(data), before) and embedded
+    with borrowed(torch.backends.cudnn.conv, "fp32_precision", "ieee"):
+        assert torch.equal(features(data), before) and embedded
 
 
 def test_an_edited_network_with_the_same_weights_is_embedded_again(data):
