@@ -165,6 +165,7 @@ class TrainSettings(ScheduleSettings):
     optimizer: Literal["adam", "sgd"] = "adam"
     weight_decay: NonNegativeFloat = 0.0
     lr: Rate = 1e-4
+    muon_lr: Rate | None = None
     method_lr: Rate | None = None
     head_lr: Rate = 0.01
     augment: AugmentSettings = AugmentSettings()

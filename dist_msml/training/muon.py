@@ -20,12 +20,15 @@ class Muon(torch.optim.Optimizer):
     """Steps each filter along its Nesterov momentum, with that matrix's singular values evened out.
 
     The norm cancels a filter's scale, so the scale is held fixed, and takes the place of weight decay.
+    With `keep_scale` it is held where it stands, since frozen statistics do not cancel it.
     Each rank steps its share of the filters. All keep every momentum, so any rank can write a checkpoint.
     """
 
-    def __init__(self, filters: Sequence[nn.Parameter], lr: float, world: World | None = None) -> None:
+    def __init__(
+        self, filters: Sequence[nn.Parameter], lr: float, world: World | None = None, keep_scale: bool = False
+    ) -> None:
         super().__init__(filters, {"lr": lr})
-        self.world = world or World(filters[0].device)
+        self.world, self.keep_scale = world or World(filters[0].device), keep_scale
         self.shares = [Layout(share) for share in deal(filters, self.world.size)]
 
     @torch.no_grad()
@@ -40,7 +43,10 @@ class Muon(torch.optim.Optimizer):
             direction = weight.grad.add(self.state[weight]["momentum_buffer"], alpha=MOMENTUM).movedim(1, -1)
             with self.world.autocast():
                 move = even_out(direction.flatten(1)).reshape(direction.shape).movedim(-1, 1)
-            weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(move, alpha=group["lr"])
+            norm = weight.norm()
+            weight.mul_(len(weight) ** 0.5 / norm).sub_(move, alpha=group["lr"])
+            if self.keep_scale:
+                weight.mul_(norm / weight.norm())
         if self.world.size > 1:
             self._exchange(group["params"][0].new_zeros(max(share.size for share in self.shares)))
 

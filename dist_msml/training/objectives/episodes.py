@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from dist_msml.core.streams import Stream, uniforms
 from dist_msml.core.world import World
@@ -19,11 +20,12 @@ from dist_msml.data.training_episodes import TrainingEpisodes
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.sharing import Deal
 from dist_msml.methods import Losses, Method
-from dist_msml.models.trainable import choose_trainable
+from dist_msml.models.trainable import choose_trainable, normalised_filters
 from dist_msml.settings import DataSettings, EpisodeSettings, TrainSettings
 from dist_msml.training.dealt_tasks import DealtTasks
 from dist_msml.training.division import divide
 from dist_msml.training.engines.base import Part, Update
+from dist_msml.training.muon import Muon
 from dist_msml.training.phase import Phase, scheduled
 
 
@@ -73,7 +75,20 @@ class MetaTraining(Phase):
                 ways=shape.ways, shots=min(shape.shots, max(1, micro_batch // shape.ways)), queries=1
             )
         self.sample = Episodes(pool.counts, shape, seed, Stream.TRAIN)
-        self.update = Update(method, *method.build_optimizers(settings), 2 + len(method.stages))
+        self.update = Update(method, *self._optimizers(), 2 + len(method.stages))
+
+    def _optimizers(self) -> tuple[Optimizer | None, Optimizer | None]:
+        """The method's own. With `train.muon_lr`, Muon takes the filters from the default optimizer."""
+        method, rate = self.method, self.settings.muon_lr
+        plain, whole = method.build_optimizers(self.settings)
+        filters = [weight for weight in normalised_filters(method.backbone) if weight.requires_grad]
+        if whole or not (
+            rate and filters and plain and type(method).build_optimizers is Method.build_optimizers
+        ):
+            return plain, whole
+        for group in plain.param_groups:
+            group["params"] = [p for p in group["params"] if p not in set(filters)]
+        return plain, Muon(filters, rate, self.world, keep_scale=True)
 
     def rate_factor(self, step: int) -> float:
         return scheduled(self.settings, step, self.steps)
