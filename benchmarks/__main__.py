@@ -56,6 +56,7 @@ EXTRAS = [
     [timing("heads", "")],
     [timing("ranks", "")],
     [Job("communication", "benchmarks.communication")],
+    [Job("arithmetic", "benchmarks.arithmetic")],
     [Job("sharding", "benchmarks.sharding")],
 ]
 

@@ -44,7 +44,7 @@ class Timeline(TorchDispatchMode):
         self.restart()
 
     def restart(self) -> None:
-        self.host = self.gpu = self.link = 0.0
+        self.host = self.gpu = self.link = self.flop = 0.0
         self.messages: list[Message] = []
 
     @property
@@ -60,7 +60,8 @@ class Timeline(TorchDispatchMode):
         tensors = [t for t in tree_leaves((args, result)) if isinstance(t, Tensor) and t.is_meta]
         if tensors and not operation.is_view and "empty" not in operation.name():
             count = flop_registry.get(operation.overloadpacket)
-            arithmetic = count(*args, **kwargs or {}, out_val=result) / FLOPS[args[0].dtype] if count else 0
+            flop = count(*args, **kwargs or {}, out_val=result) if count else 0
+            self.flop, arithmetic = self.flop + flop, flop and flop / FLOPS[args[0].dtype]
             traffic = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors) / MEMORY_SPEED
             self.launch(max(KERNEL_SECONDS, arithmetic, traffic))
         return result

@@ -7,6 +7,6 @@ data:
   interpolation: bicubic
   mean: [0.507, 0.487, 0.441]
   std: [0.267, 0.256, 0.276]
-model: {options: {features: 1024}}
 pretrain:
+  epochs: 22
   scale: 0.8  # 32 pixels

@@ -24,7 +24,7 @@ from dist_msml.settings import DataSettings, ModelSettings
 NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "conv4": Conv4,
     "resnet12": ResNet12,
-    r"wrn-(?P<depth>\d+)-(?P<width>\d+)": WideResNet,
+    r"wrn-(?P<depth>\d+)-(?P<width>\d+)(-(?P<features>\d+))?": WideResNet,
 }
 
 
@@ -71,7 +71,7 @@ def _network(name: str) -> Callable[..., nn.Module] | None:
     """What makes the network of this name, unless it is left to timm."""
     for pattern, make in NETWORKS.items():
         if match := re.fullmatch(pattern, name):
-            return partial(make, **{key: int(value) for key, value in match.groupdict().items()})
+            return partial(make, **{key: int(value) for key, value in match.groupdict().items() if value})
     return load_plugin(name) if is_plugin(name) else None
 
 

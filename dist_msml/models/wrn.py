@@ -35,7 +35,7 @@ class WideResNet(nn.Module):
                 f"wrn-{depth}-{width}: the depth is one of 10, 16, 22, 28, ..., the width 1 or more"
             )
         if features is not None and not (isinstance(features, int) and features > 0):
-            raise UserError(f"wrn-{depth}-{width}: model.options.features is a positive whole number")
+            raise UserError(f"wrn-{depth}-{width}: the number of features is a positive whole number")
         self.stem = ConvNorm(channels, 16)
         blocks, inputs = [], 16
         for outputs in (16 * width, 32 * width, 64 * width):

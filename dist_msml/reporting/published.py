@@ -27,6 +27,7 @@ class Table:
 PRETRAINED = "pretrained-1shot"
 UNTRAINED = ("train.steps=0",)
 COSINE = ("method.name=protonet", "method.metric=cosine", "train.steps=0")
+TRANSFORMS = ("method.feature_power=0.5", "method.centre=true")
 # With the published accuracy at 1 and at 5 shots.
 ABLATIONS = {
     "msml": ((), {1: 62.42, 5: 77.32}),
@@ -38,7 +39,13 @@ OUR_CHOICES = {
     "learned-start": ("method.head_start=learned",),
     "first-order": ("method.second_order=false",),
     "upright": ("train.turn_classes=false",),
-    "square-root": ("method.feature_power=0.5", *UNTRAINED),
+}
+QUERIES = ("method.use_queries=true", "episode.query_dirichlet=2")
+QUERY_CHANGES = {
+    **{name: overrides for name, (overrides, _) in ABLATIONS.items() if overrides},
+    "prior-0.9": ("method.prior_weight=0.9",),
+    "untrained": UNTRAINED,
+    "inductive": ("method.use_queries=false",),
 }
 # A head that has to move far, as the paper's does, in the paper's number of steps.
 PAPER_HEAD = (
@@ -56,6 +63,7 @@ TRIAL = (
     "data.resize=46",
     "pretrain.scale=0.8",
     "pretrain.epochs=6",
+    "pretrain.ghost_batch=None",
     "model.mirror=false",
     "eval.split=val",
 )
@@ -65,7 +73,8 @@ PRETRAINING_CHANGES = {
     "linear-classifier": ("pretrain.classifier=linear",),
     "step-schedule": ("pretrain.schedule=step", "pretrain.decay_every=2"),
     "more-augmentation": ("pretrain.augment.area=0.2", "pretrain.augment.colour=0.4"),
-    "whole-batch": ("pretrain.ghost_batch=None",),
+    "ghost-batches": ("pretrain.ghost_batch=16",),
+    "wide-features": ("model.backbone=wrn-10-2-512",),
 }
 ONE_EPOCH, FROM_SCRATCH = "pretrain.epochs=1", "model.norm=support"
 # Each starts as in its paper, from a pretrained backbone or from random weights.
@@ -104,8 +113,9 @@ def _mini(recipe: str) -> Iterator[Row]:
         untrained = f"pretrained-{shots}shot"
         source = None if untrained == PRETRAINED else PRETRAINED
         yield Row(untrained, recipe, (task, *UNTRAINED), against=cosine, backbone=source)
-        yield Row(cosine, recipe, (task, *COSINE), backbone=PRETRAINED)
+        yield Row(cosine, recipe, (task, *COSINE, *TRANSFORMS), backbone=PRETRAINED)
         yield Row(full, recipe, (task,), against=cosine, backbone=PRETRAINED)
+        yield Row(f"queries-{shots}shot", recipe, (task, *QUERIES), backbone=PRETRAINED)
         for name, overrides in (ablations | OUR_CHOICES).items():
             yield Row(f"{name}-{shots}shot", recipe, (task, *overrides), against=full, backbone=PRETRAINED)
     yield Row("paper-head-1shot", recipe, PAPER_HEAD, against="msml-1shot", backbone=PRETRAINED)
@@ -117,6 +127,16 @@ def _mini(recipe: str) -> Iterator[Row]:
             against="paper-head-1shot",
             backbone=PRETRAINED,
         )
+
+
+def _queries() -> Iterator[Row]:
+    for shots in (1, 5):
+        full, task = f"full-{shots}shot", (f"episode.shots={shots}", "eval.split=val", *QUERIES)
+        yield Row(full, "msml_mini_cpu", task, backbone=None if shots == 1 else "full-1shot")
+        for name, change in QUERY_CHANGES.items():
+            yield Row(
+                f"{name}-{shots}shot", "msml_mini_cpu", (*task, *change), against=full, backbone="full-1shot"
+            )
 
 
 def _pretraining() -> Iterator[Row]:
@@ -155,6 +175,8 @@ def _prior_weight() -> Iterator[Row]:
 
 TABLES = {
     "mini-cpu": Table("msml_mini_cpu beside cosine, and its ablations", tuple(_mini("msml_mini_cpu"))),
+    "cifar-fs-cpu": Table("the same for msml_cifar_fs_cpu", tuple(_mini("msml_cifar_fs_cpu"))),
+    "queries": Table("the ablations of the loop that uses the queries", tuple(_queries())),
     "pretraining": Table("what each choice in its pretraining gives, at a small size", tuple(_pretraining())),
     "meta-trained": Table("eight baselines beside their untrained starts", tuple(_meta_trained())),
     "mini": Table("mini-cpu's rows for msml_mini, which needs a GPU", tuple(_mini("msml_mini"))),

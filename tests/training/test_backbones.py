@@ -149,7 +149,9 @@ def test_a_wrn_of_any_depth_and_width_has_its_layers():
 
 
 def test_a_wrn_may_widen_its_features():
-    assert Backbone(WideResNet(10, 1, 3, 0.0, features=200), "frozen", 3, 16).features == 200
+    assert (
+        build_method(load_settings("msml_mini_cpu", ["model.backbone=wrn-10-1-200"])).backbone.features == 200
+    )
     with pytest.raises(UserError, match="features is a positive whole number"):
         WideResNet(10, 1, 3, 0.0, features=0.5)
 

@@ -9,6 +9,7 @@ from dist_msml.settings.values import known_keys
 from tests.support import ROOT
 
 PROMISED = """demo msml_mini msml_mini_cpu msml_paper_1shot msml_paper_5shot msml_omniglot
+msml_cifar_fs msml_cifar_fs_cpu msml_dinov2
 metasgd_omniglot metasgd_paper"""
 
 
