@@ -41,6 +41,15 @@ def test_a_step_ignores_the_layout_and_the_scales_of_filter_and_gradient():
     assert ((moved - start * 8**0.5 / start.norm()) * sum(gradients)).sum() < 0
 
 
+def test_in_meta_training_muon_moves_the_filters_and_holds_their_norms(tmp_path):
+    name, common = "backbone.net.blocks.1.weight", ("pretrain.epochs=0", "train.lr=1e-9")
+    for rate in (None, 0.05):
+        tiny_run(tmp_path / str(rate), *common, f"train.muon_lr={rate}")
+    start, moved = (last_weights(tmp_path / folder)[name] for folder in ("None", "0.05"))
+    assert (moved - start).norm() > 0.05 * start.norm()
+    torch.testing.assert_close(moved.norm(), start.norm())
+
+
 def test_a_filter_without_a_gradient_stays_finite():
     weight = nn.Parameter(torch.ones(4, 1, 3, 3))
     weight.grad = torch.zeros_like(weight)
