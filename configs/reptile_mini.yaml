@@ -5,7 +5,8 @@ data:
   mean: [0.471, 0.450, 0.404]
   std: [0.275, 0.267, 0.282]
 model: {backbone: conv4, norm: support, options: {width: 32}}
-method: {name: reptile}
+# Inner batches as large as the support set, whose statistics normalise it in a test.
+method: {name: reptile, train_batch: 5}
 train:
   steps: 100000
   queries: 14  # with the one shot, 15 training images of each class

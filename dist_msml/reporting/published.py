@@ -86,7 +86,10 @@ META_TRAINED = {
     "r2d2": (FROM_SCRATCH,),
     "matching": (FROM_SCRATCH, "method.reads=2"),
     "relation": (FROM_SCRATCH, "method.width=32"),
-    "reptile": (FROM_SCRATCH, "method.steps=10", "method.train_steps=5", "method.step_size=0.003"),
+    "reptile": (
+        *(FROM_SCRATCH, "train.queries=9", "method.steps=10", "method.step_size=0.003"),
+        *("method.train_steps=10", "method.train_batch=5"),
+    ),
 }
 OMNIGLOT_TASKS = ("5way_1shot", "5way_5shot", "20way_1shot", "20way_5shot")
 # With the published accuracy on each of those.
