@@ -24,37 +24,34 @@ class Job(NamedTuple):
     seconds: float = math.inf
 
 
-def timing(module: str, suite: str, seconds: float = math.inf) -> Job:
-    return Job(f"{module}-{suite}".strip("-"), f"benchmarks.{module} {suite} --json {{rows}}", seconds)
+def timing(module: str, suites: str = "", seconds: float = math.inf) -> Job:
+    name = "-".join([module, *suites.split()])
+    return Job(name, f"benchmarks.{module} {suites} --json {{rows}}", seconds)
 
 
-TABLE = [
-    [timing("training", "msml", 90)],
-    [timing("kernels", "head", 70)],
-    [timing("kernels", "geometry", 25)],
+# The figures that matter most come first.
+STEPS = [
+    [timing("training", "msml compiled pretraining testing", 150)],
+    [timing("kernels", "head geometry", 70)],
     [timing("metasgd", "", 60)],
-    [timing("training", "pretraining", 35)],
-    [timing("training", "testing", 50)],
-    [timing("training", "data", 30)],
-    [timing("commands", "startup", 70)],
 ]
-# The checks are not timed, so they run side by side.
+# The checks are not timed, so they run side by side. The last two fill the compilers' caches for the timings.
 CHECKS = [
-    Job("kernel-tests", "pytest -q tests/kernels -k not(compile)", 110),
-    Job("method-tests", "pytest -q tests/methods tests/training/test_commands.py -k not(wheel)", 110),
-    Job("doctor", "dist_msml.doctor", 110),
-    Job("every-method", "benchmarks.every_method", 110),
-]
-GPU_EXTRAS = [
-    [timing("training", "compiled")],
-    [Job("metasgd-compiled", "benchmarks.metasgd --compiled --json {rows}")],
+    Job("kernel-tests", "pytest -q -n 4 tests/kernels -k not(compile)", 190),
+    Job("step-tests", "pytest -q -n 4 tests/training/test_compiled.py"),
+    Job("doctor", "dist_msml.doctor"),
+    Job("every-method", "benchmarks.every_method *[!2]"),
+    Job("every-method-zero-2", "benchmarks.every_method *2"),
+    Job("compile-steps", "benchmarks.training compiled"),
+    Job("compile-heads", "benchmarks.kernels head"),
 ]
 EXTRAS = [
+    [timing("training", "data")],
+    [timing("commands", "startup usage")],
     [timing("kernels", "evaluate sizes")],
-    [timing("commands", "usage")],
-    [timing("streaming", "")],
-    [timing("heads", "")],
-    [timing("ranks", "")],
+    [timing("streaming")],
+    [timing("heads")],
+    [timing("ranks")],
     [Job("communication", "benchmarks.communication")],
     [Job("arithmetic", "benchmarks.arithmetic")],
     [Job("sharding", "benchmarks.sharding")],
@@ -92,7 +89,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + GPU_CHECK_SECONDS
     outcomes: dict[str, str] = {}
-    for jobs in [CHECKS, *TABLE, *GPU_EXTRAS] if options.gpu_check else TABLE + EXTRAS:
+    for jobs in [CHECKS, *STEPS] if options.gpu_check else STEPS + EXTRAS:
         limit = min(jobs[0].seconds, deadline - time.monotonic()) if options.gpu_check else math.inf
         outcomes |= run_together(jobs, options.out, limit)
     print(*(f"{name}: {outcome}" for name, outcome in outcomes.items()), f"Logs: {options.out}", sep="\n")

@@ -62,7 +62,8 @@ class Baseline:
         self.weight, self.bias = (nn.Parameter(p.detach().clone()) for p in (ours.weight, ours.bias))
         self.scale = ours.feature_transforms
         self.step_sizes = ours.log_step_sizes.exp().tolist()
-        self.optimizer = torch.optim.Adam([p for p in self.net.parameters() if p.requires_grad], 1e-4)
+        trained, on_gpu = [p for p in self.net.parameters() if p.requires_grad], self.weight.is_cuda
+        self.optimizer = torch.optim.Adam(trained, 1e-4, fused=on_gpu, capturable=on_gpu)
 
     def step(self, support: Tensor, labels: Tensor, query: Tensor, answers: Tensor) -> Tensor:
         """support [tasks, s, c, h, w], labels [s], query [tasks, q, c, h, w], answers [q] -> the loss"""

@@ -135,8 +135,6 @@ def modelled_step(recipe: str, phase: str, *overrides: str, ranks: int = GPUS) -
     timeline = Timeline()
     world = ModelledWorld(torch.device("meta"), size=ranks, timeline=timeline)
     load = Workload(recipe, *overrides, world=world)
-    if phase == "pretraining":
-        load.enlarge_pool()
     step = load.stepper(getattr(load, phase)())
 
     def descend(*inputs: Tensor, loop: Any) -> Any:

@@ -17,7 +17,7 @@ from dist_msml.training.run import train
 RECIPES = ("demo", "anil_omniglot", "metasgd_omniglot", "metasgd_paper", "fomaml_omniglot")
 BRIEF = (
     *("data.path=synthetic", "wandb.mode=disabled", "pretrain.transfer_check=false"),
-    *("train.steps=20", "train.tasks_per_step=4", "eval.episodes=50", "eval.val_episodes=20"),
+    *("train.steps=50", "train.tasks_per_step=4", "eval.episodes=50", "eval.val_episodes=20"),
 )
 PRETRAINED = ("pretrain.epochs=1", "model.options.pools=3")
 ZERO = {stage: ("engine=deepspeed", f"deepspeed.zero_stage={stage}") for stage in (2, 3)}

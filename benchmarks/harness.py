@@ -18,6 +18,7 @@ import re
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -162,7 +163,13 @@ def run_suites(
     if unknown := set(options.suites) - set(suites):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
     keep_freed_memory()
+    failed = False
     for name in options.suites or suites:
         print(f"timing {name} ...", file=sys.stderr)
-        with torch_settings(options.device, exact=True, deterministic=False):
-            report(suites[name](options.device), options.device, options.json)
+        try:
+            with torch_settings(options.device, exact=True, deterministic=False):
+                report(suites[name](options.device), options.device, options.json)
+        except (Exception, SystemExit):
+            traceback.print_exc()
+            failed = True
+    sys.exit(failed)

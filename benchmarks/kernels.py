@@ -1,8 +1,6 @@
 """Times the kernels against plain PyTorch, after checking every rival's result against float64.
 
-    python -m benchmarks.kernels [head] [evaluate] [sizes] [geometry] [--device DEVICE] [--json FILE]
-
-The rivals that need a GPU (Triton, and the plain loop compiled and replayed as a CUDA graph) have never run.
+python -m benchmarks.kernels [head] [evaluate] [sizes] [geometry] [--device DEVICE] [--json FILE]
 """
 
 import functools
@@ -13,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Row, Work, compare, run_suites
+from dist_msml.training.engines.cuda_graph import record
 from msml_kernels import adapt_head, head_backend, polar, stiefel_project
 from msml_kernels.selfcheck import Inputs, random_tasks, relative_error
 
@@ -64,21 +63,9 @@ def plain_by_task(support: Tensor, labels: Tensor, query: Tensor, **rest: Tensor
 
 def graphed(run: Work) -> Work:
     """`run`, captured as a CUDA graph."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            run()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = run()
-
-    def replay() -> object:
-        graph.replay()
-        return result
-
-    return replay
+    run()
+    replay, result = record(run)
+    return lambda: (replay(), result)[1]  # type: ignore[func-returns-value]
 
 
 def checked(work: str, rivals: dict[str, Work], exact: Work) -> dict[str, Work]:

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.harness import Row, Work, compare, report
+from benchmarks.kernels import graphed
 from benchmarks.metasgd_rivals import Rival, WrittenOutNorm, as_rival
 from dist_msml.core.process import keep_freed_memory
 from dist_msml.core.world import single_process
@@ -105,6 +106,9 @@ def measure(device: torch.device, ways: int, count: int, rounds: int, compiled: 
         print(f"{library} is not installed, and is left out", file=sys.stderr)
     checked_steps(load_settings("metasgd_paper", [*chosen, "episode.queries=1"]), 2, torch.float64, libraries)
     steps = checked_steps(load_settings("metasgd_paper", chosen), count, torch.float32, libraries, compiled)
+    if device.type == "cuda":  # as `train` takes a step there
+        graphs = {f"{name}, CUDA graph": graphed(steps[name]) for name in ("dist-msml", "torch.func.vmap")}
+        steps = graphs | steps
     work = f"Meta-SGD step, {count} tasks, {ways}-way 1-shot"
     return compare(work, steps, device, rounds=rounds, warmup=int(device.type == "cuda"))
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from benchmarks.baselines import Plain, Published, plain_wrn
 from benchmarks.harness import Row, Work, compare, run_suites
+from benchmarks.kernels import graphed
 from benchmarks.workloads import Workload, stand_in_data
 from dist_msml.data.augment import Transform
 from dist_msml.evaluation.features import FeatureBank
@@ -25,6 +26,13 @@ from dist_msml.models.layers import Pass
 
 # Without dropout and augmentation all rivals compute the same numbers, at a size that is quick.
 CHECKED = ("model.backbone=wrn-10-2", "model.dropout=0", "precision=fp32", "data.size=40", "data.resize=40")
+COMPILED = (
+    ("msml_paper_1shot", "meta_training"),
+    ("msml_omniglot", "meta_training"),
+    ("metasgd_paper", "meta_training"),
+    ("msml_mini_cpu", "pretraining"),
+    ("msml_mini", "pretraining"),
+)
 
 
 def agree(what: str, found: Tensor, expected: Tensor, tolerance: float = 2e-3) -> None:
@@ -70,7 +78,9 @@ def msml(device: torch.device) -> Iterator[Row]:
         work, published = f"MSML step, {tasks} x 5-way {shots}-shot", rivals["published"]
         if tasks > 1 or not on_gpu:
             del rivals["published"]
-        yield from compare(work, rivals, device, rounds=5 if on_gpu else 2, warmup=2 if on_gpu else 0)
+        if on_gpu:
+            rivals["plain, CUDA graph"] = graphed(rivals["plain"])
+        yield from compare(work, rivals, device, rounds=3 if on_gpu else 2, warmup=2 if on_gpu else 0)
         if not on_gpu:  # minutes a step: once is all that it gets
             yield from compare(
                 f"{work}, once", {"ours": rivals["ours"], "published": published}, device, rounds=0
@@ -78,16 +88,13 @@ def msml(device: torch.device) -> Iterator[Row]:
 
 
 def compiled(device: torch.device) -> Iterator[Row]:
-    """The same step with each `compile` setting."""
-    modes = ("none", "fuse", "graphs") if device.type == "cuda" else ("none", "fuse")
-    loads = {mode: Workload("msml_paper_1shot", f"device={device.type}", f"compile={mode}") for mode in modes}
-    rivals = {f"compile={mode}": load.stepper(load.meta_training()) for mode, load in loads.items()}
-    losses = {name: torch.stack([run() for _ in range(3)]) for name, run in rivals.items()}
-    for name, loss in losses.items():
-        agree(
-            f"the loss with {name}", loss, losses["compile=none"], 3e-2 if loads["none"].world.bf16 else 2e-3
-        )
-    yield from compare("MSML step, 1 x 5-way 1-shot", rivals, device, rounds=3, warmup=0)
+    """Steps as the default `compile` takes them on a GPU, beside plain ones."""
+    for recipe, phase in COMPILED if device.type == "cuda" else ():
+        steps = {}
+        for mode in ("auto", "none"):
+            load = Workload(recipe, f"device={device.type}", f"compile={mode}")
+            steps[f"compile={mode}"] = load.stepper(getattr(load, phase)())
+        yield from compare(f"{recipe}, {phase.replace('_', '-')}", steps, device, rounds=3, warmup=2)
 
 
 def check_backbone(device: torch.device, how: Pass) -> None:

@@ -11,11 +11,9 @@ from dist_msml.core.world import World, single_process
 from dist_msml.data.dataset import Dataset, open_dataset
 from dist_msml.data.pool import Pool
 from dist_msml.data.writer import write_arrays
-from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.methods import build_method, resolve
 from dist_msml.settings.recipes import load_settings
-from dist_msml.training.compiling import compile_backbone
-from dist_msml.training.engines.base import DataParallel
+from dist_msml.training.compiling import engine_for
 from dist_msml.training.objectives.episodes import MetaTraining
 from dist_msml.training.objectives.pretraining import Pretraining
 from dist_msml.training.phase import Phase
@@ -44,16 +42,8 @@ class Workload:
         self.world = world or single_process(self.settings)
         self.method = build_method(self.settings).to(self.world.device)
         self.method.backbone.definition = None  # so that no features come from the cache on disk
-        compile_backbone(TaskRunner(self.method, settings.data, self.world), settings.compile)
         budget = settings.data.training_budget
         self.pool = Pool(stand_in_data(), ["train"], self.settings.data, budget, self.world.device)
-
-    def enlarge_pool(self) -> None:
-        """Hold at least a whole pretraining batch."""
-        data, batch = self.settings.data, self.settings.pretrain.batch
-        if batch > len(self.pool):
-            images = stand_in_data(20, -(-batch // 20))
-            self.pool = Pool(images, ["test"], data, data.training_budget, self.world.device)
 
     def meta_training(self) -> MetaTraining:
         own = self.settings
@@ -63,10 +53,13 @@ class Workload:
 
     def pretraining(self) -> Pretraining:
         own = self.settings
+        if own.pretrain.batch > len(self.pool):
+            images = stand_in_data(20, -(-own.pretrain.batch // 20))
+            self.pool = Pool(images, ["test"], own.data, own.data.training_budget, self.world.device)
         return Pretraining(self.method.backbone, self.pool, own.pretrain, own.data, own.seed, self.world)
 
     def stepper(self, phase: Phase) -> Callable[[], Tensor]:
         """Takes the next step, from drawing its images to updating the weights, and returns its loss."""
-        engine = DataParallel(phase.update, self.world)
+        engine = engine_for(phase, self.settings, self.world)
         batches = itertools.chain.from_iterable(map(phase.batches, itertools.repeat(0)))
         return lambda: engine.step(next(batches))[0]

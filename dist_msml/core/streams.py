@@ -19,6 +19,7 @@ class Stream(IntEnum):
     TURNS = 7
     RELATED = 8
     ONE_CLASS = 9
+    PRETRAIN_TURNS = 10
 
 
 def uniforms(seed: int, stream: Stream, indices: Sequence[int], *shape: int) -> np.ndarray:

@@ -23,9 +23,9 @@ def turn(images: Tensor, turns: np.ndarray) -> Tensor:
     return every.index_select(0, to_device(places, images.device)).view(images.shape)
 
 
-def dropout_keys(draws: np.ndarray, device: torch.device) -> Tensor:
-    """draws [..., DRAWS] -> keys [...]"""
-    return to_device((draws[..., -1] * 2**31).astype(np.int64), device)
+def dropout_keys(noise: Tensor) -> Tensor:
+    """noise [..., DRAWS] -> keys [...]"""
+    return noise[..., -1].long()
 
 
 class Transform:
@@ -47,23 +47,28 @@ class Transform:
         mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (data.mean, data.std))
         self.scale, self.offset = 1 / (255 * std), -mean / std
 
-    def __call__(self, images: Tensor, draws: np.ndarray | None = None) -> Tensor:
-        """images [..., resize, resize, channels], draws [..., DRAWS] -> [..., channels, size, size]"""
+    def noise(self, draws: np.ndarray) -> Tensor:
+        """uniforms [..., DRAWS] -> on the device, each image's affine map, colour factors and dropout key."""
+        colour, key = 1 + self.augment.colour * (2 * draws[..., 6:9] - 1), draws[..., 9:] * 2**31
+        return to_device(np.concatenate([self._affine(draws[..., :6]), colour, key], -1), self.device)
+
+    def __call__(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        """images [..., resize, resize, channels], noise [..., DRAWS] -> [..., channels, size, size]"""
         batch = images.flatten(0, -4).permute(0, 3, 1, 2)
-        if draws is None or (self.augment == PLAIN and self.side == self.size):
+        if noise is None or (self.augment == PLAIN and self.side == self.size):
             edge = round((self.resize - self.size) / 2)  # as timm and torchvision crop
             batch = batch[..., edge : edge + self.size, edge : edge + self.size].float()
         else:
-            draws = draws.reshape(-1, DRAWS)
+            noise = noise.reshape(-1, DRAWS).float()
             with no_autocast(self.device):  # a bf16 grid would be off by half a pixel
-                batch = self._recolour(self._warp(batch.float(), draws[:, :6]), draws[:, 6:9])
+                batch = self._recolour(self._warp(batch.float(), noise[:, :6]), noise[:, 6:9])
         batch = torch.addcmul(self.offset, batch, self.scale)
         # `contiguous` leaves a one-channel batch as it is, and convolutions would then run channels first.
         batch = torch.empty_like(batch, memory_format=torch.channels_last).copy_(batch)
         return batch if images.dim() == 4 else batch.unflatten(0, images.shape[:-3])
 
-    def _warp(self, batch: Tensor, draws: np.ndarray) -> Tensor:
-        area, aspect, across, down, mirror, tilt = draws.T
+    def _affine(self, draws: np.ndarray) -> np.ndarray:
+        area, aspect, across, down, mirror, tilt = np.moveaxis(draws, -1, 0)
         augment = self.augment
         if augment.area is None:
             width = height = np.full_like(area, self.size / self.resize)
@@ -78,16 +83,17 @@ class Transform:
         width = np.where(augment.flip & (mirror < 0.5), -width, width)
         angle = np.radians(augment.rotate) * (2 * tilt - 1)
         cos, sin = np.cos(angle), np.sin(angle)
-        affine = np.stack([width * cos, -height * sin, x, width * sin, height * cos, y], 1).astype(np.float32)
+        return np.stack([width * cos, -height * sin, x, width * sin, height * cos, y], -1)
+
+    def _warp(self, batch: Tensor, affine: Tensor) -> Tensor:
         shape = [len(batch), batch.shape[1], self.side, self.side]
-        grid = F.affine_grid(to_device(affine.reshape(-1, 2, 3), self.device), shape, align_corners=False)
+        grid = F.affine_grid(affine.reshape(-1, 2, 3), shape, align_corners=False)
         return F.grid_sample(batch, grid, padding_mode="border", align_corners=False)
 
-    def _recolour(self, batch: Tensor, draws: np.ndarray) -> Tensor:
+    def _recolour(self, batch: Tensor, factors: Tensor) -> Tensor:
         if not self.augment.colour:
             return batch
-        factors = to_device((1 + self.augment.colour * (2 * draws.T - 1)).astype(np.float32), self.device)
-        brightness, contrast, saturation = factors[..., None, None, None]
+        brightness, contrast, saturation = factors.T[..., None, None, None]
         grey = batch.mean(1, keepdim=True)
         batch = torch.lerp(grey.mean((2, 3), keepdim=True), torch.lerp(grey, batch, saturation), contrast)
         return batch.mul_(brightness).clamp_(0, 255)

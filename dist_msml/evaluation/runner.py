@@ -49,11 +49,11 @@ class TaskRunner:
         plain = kind.forward is FeatureMethod.forward and kind.losses is FeatureMethod.losses
         return plain and not self.on_features and images >= self.world.size
 
-    def embed(self, pixels: Tensor, how: Pass, draws: np.ndarray | None = None) -> Tensor:
-        """pool rows [images, ...], draws [images, DRAWS] -> features"""
-        how = replace(how, keys=self._keys(draws))
+    def embed(self, pixels: Tensor, how: Pass, noise: Tensor | None = None) -> Tensor:
+        """pool rows [images, ...], noise [images, DRAWS] -> features"""
+        how = replace(how, keys=None if noise is None else dropout_keys(noise))
         with self.world.autocast():
-            features: Tensor = self.method.backbone(self.transform(pixels, draws), how)
+            features: Tensor = self.method.backbone(self.transform(pixels, noise), how)
         return features
 
     def source(
@@ -87,24 +87,21 @@ class TaskRunner:
         with no_autocast(features.device):
             return self.head.classify(support, labels, query, ways, stages)
 
-    def losses(self, inputs: Tensor, labels: Tensor, answers: Tensor, ways: int, draws: np.ndarray) -> Losses:
-        """For meta-training. answers [tasks, q]; draws [tasks, s + q, DRAWS] augment and drop out."""
+    def losses(self, inputs: Tensor, labels: Tensor, answers: Tensor, ways: int, noise: Tensor) -> Losses:
+        """For meta-training. answers [tasks, q]; noise [tasks, s + q, DRAWS] augment and drop out."""
         if self.on_features:
-            return self.feature_losses(inputs, labels, answers, ways, draws)
+            return self.feature_losses(inputs, labels, answers, ways, noise)
         with self.world.autocast():
-            tasks = Tasks(self.transform(inputs, draws), labels, ways, self._keys(draws))
+            tasks = Tasks(self.transform(inputs, noise), labels, ways, dropout_keys(noise))
             return self.method.losses(tasks, answers)
 
     def feature_losses(
-        self, features: Tensor, labels: Tensor, answers: Tensor, ways: int, draws: np.ndarray
+        self, features: Tensor, labels: Tensor, answers: Tensor, ways: int, noise: Tensor
     ) -> Losses:
         assert self.head is not None
         support, query = _support_and_query(features, labels)
         with no_autocast(features.device):
-            return self.head.feature_losses(support, labels, query, answers, ways, self._keys(draws))
-
-    def _keys(self, draws: np.ndarray | None) -> Tensor | None:
-        return None if draws is None else dropout_keys(draws, self.world.device)
+            return self.head.feature_losses(support, labels, query, answers, ways, dropout_keys(noise))
 
     def adapt(self, support: Tensor, labels: Tensor, ways: int) -> Adapted | None:
         """`Method.adapt_to_support`, on inputs."""

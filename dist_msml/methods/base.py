@@ -119,12 +119,13 @@ class Method(nn.Module):
             {"params": [p for p in trained if p in in_backbone], "lr": train.lr},
             {"params": [p for p in trained if p not in in_backbone], "lr": train.method_lr or train.lr},
         ]
-        speed: dict[str, Any] = {"fused": True} if any(p.is_cuda for p in trained) else {"foreach": True}
         kind: Callable[..., Optimizer] = torch.optim.Adam
         if train.optimizer == "sgd":
             kind = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
         groups = [group for group in groups if group["params"]]
-        plain = kind(groups, weight_decay=train.weight_decay, **speed) if trained else None
+        plain = None
+        if trained:
+            plain = kind(groups, weight_decay=train.weight_decay, **fastest_update(trained[0].device))
         return plain, StiefelSGD(manifold, flat, train.head_lr, self.kernel_backend) if in_head else None
 
     def head_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
@@ -182,6 +183,11 @@ class FeatureMethod(Method):
     ) -> Tensor:
         """support [tasks, s, d], labels [tasks, s], query [tasks, q, d] -> [len(stages), tasks, q, ways]"""
         raise NotImplementedError
+
+
+def fastest_update(device: torch.device) -> dict[str, Any]:
+    """Arguments for a PyTorch optimizer. Only a fused one can read its learning rate in a CUDA graph."""
+    return {"fused": True} if device.type == "cuda" else {"foreach": True}
 
 
 def query_losses(logits: Tensor, answers: Tensor) -> Losses:

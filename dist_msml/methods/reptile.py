@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.methods.base import Adapted, Losses, Method, query_losses
+from dist_msml.methods.base import Adapted, Losses, Method, fastest_update, query_losses
 from dist_msml.methods.head_start import HeadStart
 from dist_msml.models.adaptable import Adaptable
 from dist_msml.models.backbone import Backbone
@@ -83,7 +83,9 @@ class Reptile(Method):
 
     def build_optimizers(self, train: TrainSettings) -> tuple[Optimizer | None, Optimizer | None]:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return torch.optim.SGD(trained, self.settings.outer_step_size, foreach=True), None
+        return torch.optim.SGD(
+            trained, self.settings.outer_step_size, **fastest_update(trained[0].device)
+        ), None
 
     def images_held(self, support: int, query: int) -> int:
         copies = 6 * 4 * sum(self.network.sizes) // self.backbone.activation_bytes

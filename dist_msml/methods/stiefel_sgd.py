@@ -26,4 +26,4 @@ class StiefelSGD(torch.optim.Optimizer):
                     direction = stiefel_project(weight, weight.grad, backend=self.backend)
                     weight.copy_(polar(weight - group["lr"] * direction))
                 else:
-                    weight.sub_(weight.grad, alpha=group["lr"])
+                    weight.sub_(group["lr"] * weight.grad)

@@ -1,6 +1,6 @@
 """Wraps any network from images to features, so that tasks keep their statistics and dropout apart."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
@@ -59,6 +59,8 @@ class Backbone(nn.Module):
         # In evaluation mode some of timm's layers keep values computed from their weights, which go stale.
         self._caching = [layer for layer in self.net.modules() if hasattr(layer, "attention_bias_cache")]
         self.image_shape = (channels, size, size)
+        #: `net`, compiled for the passes that train it. Scoring has other shapes, and never repays that.
+        self.fused: Callable[[Tensor], Tensor] | None = None
         for seed, layer in enumerate(self.net.modules()):
             if isinstance(layer, TaskNorm | TaskDropout):
                 layer.scope = self.scope
@@ -130,7 +132,7 @@ class Backbone(nn.Module):
         """[images, features], or a map [images, height, width, channels]"""
         try:
             with in_force(self.scope, how, len(images)):
-                features: Tensor = self.net(images)
+                features: Tensor = ((torch.is_grad_enabled() and self.fused) or self.net)(images)
         finally:
             for layer in self._caching:
                 layer.attention_bias_cache = {}  # type: ignore[assignment]
@@ -141,7 +143,6 @@ class Backbone(nn.Module):
             )
         if features.dim() == 4:
             features = features.movedim(1, -1) if self.spatial else features.mean((2, 3))
-        # A copy, since a CUDA graph writes its next output over this one.
         return features.to(torch.promote_types(features.dtype, torch.float32), copy=True)
 
     def embed(self, tasks: Tasks) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,8 @@ def ghost_batch_norm(
 
     `then` takes each normalised group before they are joined, which saves copying what a pooling drops.
     """
+    if torch.compiler.is_compiling() and len(set(groups)) == 1:
+        return then(_all_groups_at_once(layer, x, len(groups), counted))
     cuts = [cut * len(x) // sum(groups) for cut in accumulate(groups, initial=0)]
     pieces = x.split([end - start for start, end in pairwise(cuts)]) if len(groups) > 1 else [x]
     # At momentum 1, PyTorch's kernel leaves a group's mean and variance in its rows. The third row counts it.
@@ -35,6 +37,17 @@ def ghost_batch_norm(
     if counted:
         layer.tally.add_(rows.sum(0) if len(groups) > 1 else rows[0])
     return torch.cat(results) if len(groups) > 1 else results[0]
+
+
+def _all_groups_at_once(layer: Any, x: Tensor, groups: int, counted: bool) -> Tensor:
+    """Slow as it stands, but it compiles to one reduction, and the rest fuses with the layers that follow."""
+    rows = x.movedim(1, -1).reshape(groups, -1, x.shape[1]).to(layer.weight.dtype)
+    variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
+    if counted:
+        unbiased = variance * (rows.shape[1] / (rows.shape[1] - 1))
+        layer.tally.add_(torch.cat([mean, unbiased, torch.ones_like(mean)], 1).detach().sum(0))
+    rows = (rows - mean) * (variance + layer.eps).rsqrt() * layer.weight + layer.bias
+    return rows.to(x.dtype).view(x.movedim(1, -1).shape).movedim(-1, 1)
 
 
 class RunningStatistics:

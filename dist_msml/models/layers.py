@@ -131,7 +131,7 @@ class TaskDropout(nn.Module):
         return x * keep.view(last.shape).movedim(-1, 1) * (1 / (1 - self.rate))
 
     def _sequence(self, length: int, device: torch.device) -> Tensor:
-        if len(self.sequence) != length or self.sequence.device != device:
+        if len(self.sequence) < length or self.sequence.device != device:
             # NumPy's draws, unlike torch's, are allowed inside `vmap`.
             draws = np.random.default_rng(self.seed).random(length, dtype=np.float32)
             self.sequence = torch.from_numpy(draws >= self.rate).to(device)

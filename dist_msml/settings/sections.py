@@ -132,6 +132,7 @@ class PretrainSettings(ScheduleSettings):
     hidden: Count | None = None
     classifier: Literal["linear", "cosine"] = "linear"
     augment: AugmentSettings = AugmentSettings()
+    turned: Fraction = 0.0
     transfer_check: bool = True
     objectives: dict[str, NonNegativeFloat] = {"classes": 1.0}
 
@@ -201,7 +202,7 @@ class Settings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     deterministic: bool = False
-    compile: Literal["none", "fuse", "graphs"] = "none"
+    compile: Literal["auto", "none", "fuse", "graphs"] = "auto"
     engine: Literal["ddp", "deepspeed"] = "ddp"
     deepspeed: DeepSpeedSettings = DeepSpeedSettings()
     run: RunSettings = RunSettings()

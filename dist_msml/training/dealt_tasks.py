@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,9 +24,9 @@ class DealtTasks:
     runner: TaskRunner
     deal: Deal
     division: Division
-    #: This rank's pool rows, and their draws.
+    #: This rank's pool rows, and their noise.
     pixels: Tensor
-    draws: np.ndarray | None
+    noise: Tensor | None
     #: The features [tasks, images, d] of this rank's tasks -> their loss and the other metrics.
     heads: Callable[[Tensor], Tensor]
     metrics: int
@@ -51,8 +50,8 @@ class DealtTasks:
         return [slice(own * index // count, own * (index + 1) // count) for index in range(count)]
 
     def _embed(self, batch: slice) -> Tensor:
-        draws = None if self.draws is None else self.draws[batch]
-        return self.runner.embed(self.pixels[batch], self.deal.how(self.runner.method.backbone), draws)
+        noise = None if self.noise is None else self.noise[batch]
+        return self.runner.embed(self.pixels[batch], self.deal.how(self.runner.method.backbone), noise)
 
     def _through_heads(self) -> Tensor:
         with torch.set_grad_enabled(not self.division.recompute):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dist_msml.core.stop import Stopped
-from dist_msml.training.engines import build_engine
+from dist_msml.training.compiling import engine_for
 from dist_msml.training.job import Job
 from dist_msml.training.phase import Phase
 
@@ -23,7 +23,7 @@ class Loop:
     def __init__(self, job: Job, phase: Phase, validate: Callable[[], None] = lambda: None) -> None:
         self.job, self.phase, self.progress, self.validate = job, phase, job.progress, validate
         job.cures = phase.cures
-        self.engine = build_engine(phase.update, job.world, job.settings.engine, job.settings.deepspeed)
+        self.engine = engine_for(phase, job.settings, job.world, resumed=self.progress.step > 0)
         if job.state.optimizer:
             self.engine.load_optimizer_state(job.state.optimizer)
             job.state.optimizer = {}
@@ -39,6 +39,8 @@ class Loop:
                 self._save()
                 raise
         self.engine.close()
+        if self.phase.fusable:
+            self.phase.fusable.fused = None
 
     def _steps(self) -> None:
         progress, phase, every = self.progress, self.phase, self.job.settings.train

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
+from dist_msml.models.backbone import Backbone
 from dist_msml.settings import ScheduleSettings
 from dist_msml.training.engines.base import Part, Update
 
@@ -15,6 +16,9 @@ class Phase(ABC):
     consumes: tuple[str, int]
     #: Settings to try if it diverges.
     cures: list[str]
+    #: The backbone, if a step runs it in a way that can be compiled, and on how many images of full size.
+    fusable: Backbone | None = None
+    images: float = 0
 
     @abstractmethod
     def batches(self, start: int) -> Iterator[Iterable[Part]]:

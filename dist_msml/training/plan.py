@@ -21,7 +21,6 @@ from dist_msml.runs.folder import RunFolder
 from dist_msml.settings import DeepSpeedSettings, Settings
 from dist_msml.settings.identity import fingerprint
 from dist_msml.settings.values import replace
-from dist_msml.training.compiling import compile_backbone
 from dist_msml.training.division import divide
 from dist_msml.training.engines import check_engine, shards_parameters
 from dist_msml.training.objectives.episodes import training_runner
@@ -130,7 +129,6 @@ def make_plan(settings: Settings, world: World) -> Plan:
         with plan.method.backbone.pooled():
             pretraining_features(plan.method.backbone, settings.pretrain, settings.data)
     checkpoint_activations(plan.method, settings, world)
-    compile_backbone(TaskRunner(plan.method, settings.data, world), settings.compile)
     return plan
 
 
@@ -180,6 +178,11 @@ def _check_method(plan: Plan, world: World) -> None:
     settings, method = plan.settings, plan.method
     for shape in (settings.train_episode, settings.episode):
         method.describe(world.device, shape.ways, shape.ways * shape.shots)
+    if settings.compile == "fuse" and TaskRunner(method, settings.data, world).head is None:
+        raise UserError(
+            "compile=fuse needs a method that adapts the head alone: "
+            "a compiled backbone can neither take each task's weights nor be differentiated twice"
+        )
     if method.fixed_ways not in (None, settings.train_episode.ways):
         raise UserError(f"what this method learns fits {method.fixed_ways} ways only: set train.ways=None")
     if settings.train.steps and not any(parameter.requires_grad for parameter in method.parameters()):
@@ -195,7 +198,7 @@ def checkpoint_activations(method: Method, settings: Settings, world: World) -> 
             "ZeRO stage 3 needs a method that leaves the backbone alone within a task. "
             f"{settings.method.name} may adapt it, and an inner loop needs whole weights: use stage 2"
         )
-    if sharded and settings.compile != "none":
+    if sharded and settings.compile in ("fuse", "graphs"):
         raise UserError(
             "ZeRO stage 3 gathers weights between blocks, which cannot be compiled: set compile=none"
         )

@@ -39,7 +39,6 @@ def test_no_recipe_leaves_a_rank_idle_on_eight(recipe):
     if load.settings.train.steps:
         assert sum(len(piece.rows) for piece in load.meta_training().pieces(0))
     if load.settings.pretrain.epochs:
-        load.enlarge_pool()
         assert sum(len(group) for groups in load.pretraining()._passes() for group in groups)
 
 

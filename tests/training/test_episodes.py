@@ -124,8 +124,8 @@ def test_an_image_is_augmented_alike_in_any_batch():
     augment = AugmentSettings(area=0.5, flip=True, rotate=20, shift=0.1, colour=0.3)
     transform = Transform(data_settings(8, 12, 3), CPU, augment)
     images = torch.randint(256, (1, 6, 12, 12, 3), dtype=torch.uint8).expand(4, -1, -1, -1, -1)
-    together = transform(images, uniforms(0, Stream.TRAIN_NOISE, range(4), 6, DRAWS))
-    alone = transform(images[2:3], uniforms(0, Stream.TRAIN_NOISE, [2], 6, DRAWS))
+    together = transform(images, transform.noise(uniforms(0, Stream.TRAIN_NOISE, range(4), 6, DRAWS)))
+    alone = transform(images[2:3], transform.noise(uniforms(0, Stream.TRAIN_NOISE, [2], 6, DRAWS)))
     torch.testing.assert_close(together[2:3], alone)
     assert not torch.allclose(together[1], together[2], atol=0.01)
 
@@ -133,7 +133,9 @@ def test_an_image_is_augmented_alike_in_any_batch():
 def test_flipping_mirrors_about_half_of_the_images():
     image = torch.randint(256, (1, 8, 8, 1), dtype=torch.uint8)
     transform = Transform(data_settings(8, 8), CPU, AugmentSettings(flip=True))
-    results = transform(image.expand(200, -1, -1, -1), np.random.default_rng(0).random((200, DRAWS)))
+    results = transform(
+        image.expand(200, -1, -1, -1), transform.noise(np.random.default_rng(0).random((200, DRAWS)))
+    )
     same, mirrored = (
         ((results - view).abs().amax((1, 2, 3)) < 1e-4)
         for view in (transform(image), transform(image).flip(-1))
@@ -159,7 +161,7 @@ def test_a_class_is_turned_as_one_whatever_the_batch():
 def test_autocast_leaves_augmentation_alone():
     transform = Transform(data_settings(80, 92, 3), CPU, AugmentSettings(area=0.5, rotate=10, colour=0.2))
     images = torch.randint(256, (2, 92, 92, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    draws = uniforms(0, Stream.TRAIN_NOISE, [0], 2, DRAWS)[0]
+    noise = transform.noise(uniforms(0, Stream.TRAIN_NOISE, [0], 2, DRAWS)[0])
     with torch.autocast("cpu", torch.bfloat16):
-        under_autocast = transform(images, draws)
-    assert torch.equal(under_autocast, transform(images, draws))
+        under_autocast = transform(images, noise)
+    assert torch.equal(under_autocast, transform(images, noise))

@@ -82,7 +82,8 @@ def test_another_backbone_is_left_to_sgd_and_the_run_says_so(tmp_path, capsys):
 def test_smaller_images_show_the_same_crop():
     data = DataSettings(size=8, resize=12, channels=1, mean=[0], std=[1])
     ramp = (10 * torch.arange(12)[:, None] + 5 * torch.arange(12)).to(torch.uint8)[None, ..., None]
-    small = Transform(data, torch.device("cpu"), side=4)(ramp, np.zeros((1, DRAWS)))
+    shrink = Transform(data, torch.device("cpu"), side=4)
+    small = shrink(ramp, shrink.noise(np.zeros((1, DRAWS))))
     torch.testing.assert_close(small, nn.functional.avg_pool2d(Transform(data, torch.device("cpu"))(ramp), 2))
 
 

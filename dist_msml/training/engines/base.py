@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,10 @@ from dist_msml.training.engines.buckets import Buckets
 #: Runs a forward pass on part of a step's batch, and returns its metrics. The first is the loss. All are
 #: weighted already, so that their sums over parts and ranks are the step's.
 Part = Callable[[], Tensor]
+
+
+class PurePart(partial[Tensor]):
+    """A Part that differs from step to step only in the values of its positional arguments, all tensors."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,13 @@ class Engine(ABC):
 
     def scale_rates(self, factor: float) -> float:
         """Set every learning rate to `factor` times its first value, and return the first group's."""
+        self._set_rates(factor)
+        return float(self._rates[0][0].param_groups[0]["lr"])
+
+    def _set_rates(self, factor: float | Tensor) -> None:
         for optimizer, rates in self._rates:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * factor
-        return float(self._rates[0][0].param_groups[0]["lr"])
 
     def accumulate(self, parts: Iterable[Part], message: "GradientMessage") -> None:
         """Add up this rank's gradients and metrics. It may have fewer parts than another rank, or none."""

@@ -24,7 +24,7 @@ from dist_msml.models.trainable import choose_trainable, normalised_filters
 from dist_msml.settings import DataSettings, EpisodeSettings, TrainSettings
 from dist_msml.training.dealt_tasks import DealtTasks
 from dist_msml.training.division import divide
-from dist_msml.training.engines.base import Part, Update
+from dist_msml.training.engines.base import Part, PurePart, Update
 from dist_msml.training.muon import Muon
 from dist_msml.training.phase import Phase, scheduled
 
@@ -76,6 +76,8 @@ class MetaTraining(Phase):
             )
         self.sample = Episodes(pool.counts, shape, seed, Stream.TRAIN)
         self.update = Update(method, *self._optimizers(), 2 + len(method.stages))
+        if self.runner.head is not None and not self.runner.on_features:
+            self.fusable, self.images = method.backbone, self.tasks * self.episodes.images
 
     def _optimizers(self) -> tuple[Optimizer | None, Optimizer | None]:
         """The method's own. With `train.muon_lr`, Muon takes the filters from the default optimizer."""
@@ -137,25 +139,26 @@ class MetaTraining(Phase):
         return draw
 
     def _parts(self, inputs: Tensor, piece: Piece) -> list[Part]:
+        inputs, noise = self.augmented(inputs, piece)
         if piece.deal is None:
-            return [partial(self._whole_tasks, inputs, piece)]
+            return [PurePart(self._whole_tasks, inputs, noise, *self._labels(piece.draw.labels))]
         heads = partial(self._heads, piece, piece.deal.heads)
         return DealtTasks(
-            self.runner, piece.deal, self.division, *self.augmented(inputs, piece), heads, self.update.metrics
+            self.runner, piece.deal, self.division, inputs, noise, heads, self.update.metrics
         ).parts()
 
-    def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, np.ndarray]:
-        """This rank's inputs [images, ...] with their classes rotated, and their draws [images, DRAWS]."""
+    def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, Tensor]:
+        """This rank's inputs [images, ...] with their classes rotated, and their noise [images, DRAWS]."""
         tasks, draw, deal, _ = piece
         own: Callable[[Any], np.ndarray] = deal.own if deal else np.concatenate
         if self.settings.turn_classes and not self.runner.on_features:
             inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
-        return inputs, own(self._noise(piece))
+        return inputs, self.runner.transform.noise(own(self._draws(piece)))
 
-    def _noise(self, piece: Piece) -> np.ndarray:
+    def _draws(self, piece: Piece) -> np.ndarray:
         """[tasks, images, DRAWS]"""
-        noise = uniforms(self.seed, Stream.TRAIN_NOISE, piece.tasks, self.episodes.images, DRAWS)
-        return np.take_along_axis(noise, piece.draw.places[..., None], 1)
+        draws = uniforms(self.seed, Stream.TRAIN_NOISE, piece.tasks, self.episodes.images, DRAWS)
+        return np.take_along_axis(draws, piece.draw.places[..., None], 1)
 
     def _labels(self, labels: np.ndarray) -> list[Tensor]:
         """The support's and the queries'. They are apart in memory, so a method cannot reach the answers."""
@@ -163,14 +166,13 @@ class MetaTraining(Phase):
             to_device(part.copy(), self.world.device) for part in np.split(labels, [self.episodes.support], 1)
         ]
 
-    def _whole_tasks(self, inputs: Tensor, piece: Piece) -> Tensor:
-        (inputs, noise), (labels, answers) = self.augmented(inputs, piece), self._labels(piece.draw.labels)
-        shape = piece.draw.rows.shape
-        inputs, noise = inputs.unflatten(0, shape), noise.reshape(*shape, DRAWS)
+    def _whole_tasks(self, inputs: Tensor, noise: Tensor, labels: Tensor, answers: Tensor) -> Tensor:
+        inputs, noise = (values.unflatten(0, (len(labels), -1)) for values in (inputs, noise))
         return self._metrics(self.runner.losses(inputs, labels, answers, self.ways, noise))
 
     def _heads(self, piece: Piece, mine: slice, features: Tensor) -> Tensor:
-        (labels, answers), noise = self._labels(piece.draw.labels[mine]), self._noise(piece)[mine]
+        labels, answers = self._labels(piece.draw.labels[mine])
+        noise = self.runner.transform.noise(self._draws(piece)[mine])
         return self._metrics(self.runner.feature_losses(features, labels, answers, self.ways, noise))
 
     def _metrics(self, found: Losses) -> Tensor:

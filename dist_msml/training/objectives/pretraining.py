@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from dist_msml.core.errors import UserError
 from dist_msml.core.streams import Stream, choose, uniforms
 from dist_msml.core.world import World
-from dist_msml.data.augment import DRAWS, Transform, dropout_keys
+from dist_msml.data.augment import DRAWS, TURNS, Transform, dropout_keys, turn
 from dist_msml.data.pool import Pool, to_device
+from dist_msml.methods.base import fastest_update
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.ghost_norm import RunningStatistics
 from dist_msml.models.layers import Pass, TaskNorm
@@ -21,7 +22,7 @@ from dist_msml.models.measuring import measure
 from dist_msml.models.statistics import fold_biases
 from dist_msml.models.trainable import choose_trainable, normalised_filters
 from dist_msml.settings import DataSettings, PretrainSettings
-from dist_msml.training.engines.base import Part, Update, parameters_of
+from dist_msml.training.engines.base import Part, PurePart, Update, parameters_of
 from dist_msml.training.muon import Muon
 from dist_msml.training.objectives import OBJECTIVES
 from dist_msml.training.objectives.base import Batch
@@ -54,6 +55,7 @@ class Pretraining(Phase):
         self.epoch_steps = len(pool) // self.batch
         self.steps = settings.epochs * self.epoch_steps
         self.consumes = ("images", self.batch)
+        self.fusable, self.images = backbone, self.batch * settings.scale**2
         self.cures = [
             "a lower pretrain.lr",
             *["a lower pretrain.muon_lr"] * bool(settings.muon_lr),
@@ -62,10 +64,11 @@ class Pretraining(Phase):
         self.labels = np.repeat(np.arange(len(pool.counts)), pool.counts)
         self.transform = Transform(data, world.device, settings.augment, settings.side(data))
         features = pretraining_features(backbone, settings, data)
+        classes = len(pool.counts) * (TURNS if settings.turned else 1)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed + 1)
             self.objectives = {
-                name: OBJECTIVES[name](features, len(pool.counts), settings).to(world.device)
+                name: OBJECTIVES[name](features, classes, settings).to(world.device)
                 for name, weight in settings.objectives.items()
                 if weight
             }
@@ -86,7 +89,7 @@ class Pretraining(Phase):
             momentum=settings.momentum,
             weight_decay=settings.weight_decay,
             nesterov=True,
-            foreach=True,
+            **fastest_update(world.device),
         )
         self.update = Update(model, optimizer, muon, len(self.names), overlap=bool(self.groups))
         norms = [layer for layer in backbone.modules() if isinstance(layer, TaskNorm)]
@@ -110,11 +113,19 @@ class Pretraining(Phase):
         wanted, again = tee(rows[mine] for rows in self._rows(start))
         for step, (images, rows) in enumerate(zip(self.pool.stream(wanted), again, strict=True), start):
             draws = uniforms(self.seed, Stream.PRETRAIN_NOISE, [step], self.batch, DRAWS)[0, mine]
+            turns = self._turns(step)[mine]
+            images, noise = turn(images, turns), self.transform.noise(draws)
+            labels = to_device(self.labels[rows] + len(self.pool.counts) * turns, self.world.device)
             parts = map(slice, cuts[:-1], cuts[1:])
             yield [
-                partial(self._metrics, images[part], self.labels[rows[part]], draws[part], groups)
+                PurePart(self._metrics, images[part], labels[part], noise[part], groups=groups)
                 for part, groups in zip(parts, sizes, strict=True)
             ]
+
+    def _turns(self, step: int) -> np.ndarray:
+        """Each image's quarter turns. A turned image belongs to another class than an upright one."""
+        chance, which = uniforms(self.seed, Stream.PRETRAIN_TURNS, [step], 2, self.batch)[0]
+        return (chance < self.settings.turned) * (1 + (which * (TURNS - 1)).astype(int))
 
     def _passes(self) -> list[list[range]]:
         """For each of this rank's forward passes, the places in the batch of each of its groups."""
@@ -132,17 +143,15 @@ class Pretraining(Phase):
             batches = order[: self.epoch_steps * self.batch].reshape(self.epoch_steps, self.batch)
             yield from batches[max(0, start - epoch * self.epoch_steps) :]
 
-    def _metrics(
-        self, pixels: Tensor, classes: np.ndarray, draws: np.ndarray, groups: tuple[int, ...]
-    ) -> Tensor:
+    def _metrics(self, pixels: Tensor, labels: Tensor, noise: Tensor, groups: tuple[int, ...]) -> Tensor:
         world, weights = self.world, self.settings.objectives
-        how = Pass("batch", keys=dropout_keys(draws, world.device))
+        how = Pass("batch", keys=dropout_keys(noise))
         if self.groups:
             how = replace(how, groups=groups)
         elif world.size > 1:
             how = replace(how, sum_ranks=world.sum)
-        images, embed = self.transform(pixels, draws), partial(self.backbone, how=how)
-        batch = Batch(images, to_device(classes, world.device), embed(images), embed)
+        images, embed = self.transform(pixels, noise), partial(self.backbone, how=how)
+        batch = Batch(images, labels, embed(images), embed)
         sums = {name: objective(batch) for name, objective in self.objectives.items()}
         loss = torch.stack([weights[name] * values[:1] for name, values in sums.items()]).sum(0)
         return torch.cat([loss, *(values[1:] for values in sums.values())]) / self.batch

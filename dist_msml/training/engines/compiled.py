@@ -1,0 +1,110 @@
+"""One process that compiles its backbone and replays its steps, once each has agreed with a plain step."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dist_msml.core.world import World
+from dist_msml.models.backbone import Backbone
+from dist_msml.training.engines.base import DataParallel, Part, Update
+from dist_msml.training.engines.cuda_graph import Step, StepGraph
+
+# How far the loss and the gradient may lie from the plain step's, as shares of their size. Fusing rounds
+# otherwise, which tips some ReLUs. A replay differs only in the order of atomic sums.
+FUSED = {"fp32": (1e-3, 0.05), "bf16": (0.03, 0.5)}
+REPLAYED = (1e-3, 0.05)
+
+
+class Compiled(DataParallel):
+    """A phase's first step is plain, as it makes the optimizers' state. So a resume changes no step."""
+
+    def __init__(
+        self, update: Update, world: World, fuse: Backbone | None, graph: bool, resumed: bool
+    ) -> None:
+        super().__init__(update, world)
+        self.fuse, self.graph, self.started = fuse, graph, resumed
+        self.optimizers = [optimizer for optimizer, _ in self._rates]
+        self.factor = torch.ones((), device=world.device)
+        self.chosen: Step | None = None
+
+    def scale_rates(self, factor: float) -> float:
+        self.factor.fill_(factor)
+        return super().scale_rates(factor)
+
+    def step(self, parts: Iterable[Part]) -> Tensor:
+        parts = list(parts)
+        if self.started and not self.chosen:
+            self.chosen = self._choose(parts)
+        self.started = True
+        return (self.chosen or super().step)(parts)
+
+    def close(self) -> None:
+        self.chosen = None  # a graph holds a step's memory
+
+    def _choose(self, parts: Sequence[Part]) -> Step:
+        step: Step = super().step
+        expected = self._trial(step, parts)
+        if self.fuse:
+            self.world.say("Compiling the backbone, which takes a minute or two.")
+            try:
+                fuse_backbone(self.fuse)
+                expected = _agreed(self._trial(step, parts), expected, FUSED[self.world.precision])
+            except RuntimeError as error:
+                self.fuse.fused = None
+                self._say_why("The backbone is not compiled", error)
+        if self.graph:
+            try:
+                with self._undone():
+                    graph = StepGraph(self._recordable_step, parts)
+                _agreed(self._trial(graph, parts), expected, REPLAYED)
+                step = graph
+            except RuntimeError as error:
+                self._say_why("Steps run without a CUDA graph", error)
+        return step
+
+    def _say_why(self, outcome: str, error: Exception) -> None:
+        self.world.say(f"{outcome}: {' '.join(str(error).strip().splitlines()[:2])}")
+
+    def _recordable_step(self, parts: Sequence[Part]) -> Tensor:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        before = [dict(group) for group in groups]
+        self._set_rates(self.factor)
+        for group in groups:
+            if "capturable" in group:
+                group["capturable"] = True
+        try:
+            return super().step(parts)
+        finally:
+            for group, values in zip(groups, before, strict=True):
+                group.update(values)
+
+    def _trial(self, step: Step, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
+        """The loss and the gradient."""
+        with self._undone():
+            return step(parts)[0], self.message.buffer[: -self.update.metrics].clone()
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        model, states = self.update.model, [s for o in self.optimizers for s in o.state.values()]
+        tensors = [*model.parameters(), *model.buffers(), *(v for state in states for v in state.values())]
+        saved = [(tensor.data, tensor.detach().clone()) for tensor in tensors if isinstance(tensor, Tensor)]
+        try:
+            yield
+        finally:
+            for tensor, value in saved:
+                tensor.copy_(value)
+
+
+def fuse_backbone(backbone: Backbone) -> None:
+    backbone.fused = torch.compile(backbone.net.__call__, dynamic=False)
+
+
+def _agreed(
+    found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], limits: tuple[float, float]
+) -> tuple[Tensor, Tensor]:
+    for name, value, plain, limit in zip(("loss", "gradient"), found, expected, limits, strict=True):
+        if not (error := (value - plain).norm()) <= limit * plain.norm():
+            raise RuntimeError(f"the {name} differs from the plain step's by {error / plain.norm():.1%}")
+    return found

@@ -1,0 +1,64 @@
+"""A step's kernels, recorded once and then launched all together on each step's inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from warnings import catch_warnings
+
+import torch
+from torch import Tensor
+
+from dist_msml.training.engines.base import Part, PurePart
+
+Step = Callable[[Sequence[Part]], Tensor]
+
+
+class StepGraph:
+    """Runs `step` once and then records it. Raises RuntimeError if it cannot be recorded."""
+
+    def __init__(self, step: Step, parts: Sequence[Part]) -> None:
+        self.parts = [
+            PurePart(part.func, *(tensor.clone() for tensor in part.args), **part.keywords)
+            for part in _pure(parts)
+        ]
+        self.replay, self.metrics = record(lambda: step(self.parts))
+
+    def __call__(self, parts: Sequence[Part]) -> Tensor:
+        for own, part in zip(self.parts, _pure(parts), strict=True):
+            for target, tensor in zip(own.args, part.args, strict=True):
+                assert target.shape == tensor.shape
+                target.copy_(tensor)
+        self.replay()
+        return self.metrics.clone()
+
+
+def _pure(parts: Sequence[Part]) -> Iterator[PurePart]:
+    for part in parts:
+        if not isinstance(part, PurePart):
+            raise RuntimeError("its tasks are recomputed in micro-batches")
+        yield part
+
+
+def record[T](work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+    """What replays `work`, and the result that each replay writes over. `work` must have run before."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(stream):
+            # Libraries set up for each stream. And a wait found now is harmless, unlike one in the recording.
+            with _never_waiting():
+                work()
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                return graph.replay, work()
+    finally:
+        torch.cuda.synchronize()
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
