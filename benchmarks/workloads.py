@@ -20,8 +20,8 @@ from dist_msml.training.phase import Phase
 
 
 def stand_in_data(classes: int = 20, images: int = 25) -> Dataset:
-    """Blocks of random colour at 84 pixels: a train split of 20 small classes, and a test split as asked."""
-    folder = cache_dir() / "benchmarks" / f"{classes}x{images}"
+    """Blocks of random colour at 84 pixels: a train split of 40 small classes, and a test split as asked."""
+    folder = cache_dir() / "benchmarks" / f"40+{classes}x{images}"
     if not (folder / "manifest.json").exists():
         random = np.random.default_rng(0)
 
@@ -29,7 +29,7 @@ def stand_in_data(classes: int = 20, images: int = 25) -> Dataset:
             return random.integers(256, size=(count, 7, 7, 3), dtype=np.uint8).repeat(12, 1).repeat(12, 2)
 
         splits = {
-            "train": {f"train{index}": pictures(25) for index in range(20)},
+            "train": {f"train{index}": pictures(25) for index in range(40)},
             "test": {f"test{index}": pictures(images) for index in range(classes)},
         }
         write_arrays(folder, splits)

@@ -24,7 +24,7 @@ class FeatureCache:
         parts = [
             (backbone.definition, repr(backbone), backbone.features, backbone.mirror, weights_hash(backbone)),
             (pool.identity, data.size, data.mean, data.std),
-            (world.precision, world.device.type, torch.backends.cudnn.conv.fp32_precision),
+            (world.precision, world.device.type, torch.backends.cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
             (torch.__version__, own_code_hash("data", "models")),
         ]
         key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Files in each released format open whole. They hold a tiny Conv4 and grey squares. Never remake them."""
+"""Files in each released format open whole. They hold a tiny Conv4 and tiny images. Never remake them."""
 
 import shutil
 from pathlib import Path

@@ -18,7 +18,13 @@ from dist_msml.models.layers import Pass
 from dist_msml.training.engines.base import Layout
 from tests.support import tiny_run
 
-SMALL = ("data.size=16", "data.resize=20", "model.backbone=wrn-10-1", "model.dropout=0.5")
+SMALL = (
+    "data.size=16",
+    "data.resize=20",
+    "model.backbone=wrn-10-1",
+    "model.options=None",
+    "model.dropout=0.5",
+)
 AUGMENTED = [
     f"{phase}.augment.{key}" for phase in ("train", "pretrain") for key in ("colour=0.2", "area=0.5")
 ]

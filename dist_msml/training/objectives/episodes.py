@@ -150,7 +150,7 @@ class MetaTraining(Phase):
     def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, Tensor]:
         """This rank's inputs [images, ...] with their classes rotated, and their noise [images, DRAWS]."""
         tasks, draw, deal, _ = piece
-        own: Callable[[Any], np.ndarray] = deal.own if deal else np.concatenate
+        own: Any = deal.own if deal else np.concatenate
         if self.settings.turn_classes and not self.runner.on_features:
             inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
         return inputs, self.runner.transform.noise(own(self._draws(piece)))

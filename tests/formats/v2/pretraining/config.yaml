@@ -41,7 +41,7 @@ episode:
   query_dirichlet: null
 method:
   name: msml
-  whiten: true
+  whiten: false
   feature_power: null
   centre: true
   feature_length: 10.0
@@ -70,8 +70,8 @@ pretrain:
   epochs: 1
   reuse: null
   scale: 1.0
-  batch: 4
-  ghost_batch: 2
+  batch: 8
+  ghost_batch: 4
   parts: 1
   lr: 0.1
   muon_lr: null
@@ -86,6 +86,7 @@ pretrain:
     rotate: 10.0
     shift: 0.04
     colour: 0.0
+  turned: 0.0
   transfer_check: false
   objectives:
     classes: 1.0
@@ -105,7 +106,7 @@ train:
   turn_classes: false
   related: 0.0
   backbone: all
-  optimizer: adam
+  optimizer: sgd
   weight_decay: 0.0
   lr: 0.001
   muon_lr: null
