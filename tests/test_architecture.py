@@ -17,6 +17,7 @@ ORDER = [
     "evaluation",
     "training",
     "inference",
+    "fitting",
     "reporting",
 ]
 PACKAGE = ROOT / "dist_msml"

@@ -100,6 +100,12 @@ def decode(content: bytes, name: str) -> tuple[Image.Image, str | None]:
         return picture.corrected(), picture.extension
 
 
+def as_seen(source: bytes | Image.Image, name: str) -> Image.Image:
+    """As `decode`, also for an open image."""
+    with _blamed(name):
+        return (_read(source) if isinstance(source, bytes) else _as_seen(source)).corrected()
+
+
 def decode_stored(content: bytes, name: str) -> Image.Image:
     """A shard's image: the very pixels that were hashed, whatever its metadata says."""
     with _blamed(name):

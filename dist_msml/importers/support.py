@@ -51,4 +51,4 @@ def read_with_options(source: Path, options: str | Sequence[str]) -> dict[str, l
     except UserError as error:
         if " --" not in str(error):
             raise
-        raise UserError(f'{error}\nIn Python, give an option as adapt(folder, options="--...").') from None
+        raise UserError(f'{error}\nIn Python, give an option as options="--...".') from None

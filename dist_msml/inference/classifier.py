@@ -1,17 +1,17 @@
 """The Python API: `load` a run, `adapt` it to labelled images, and `predict`."""
 
 import copy
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_msml.core.errors import UserError, some
+from dist_msml.core.errors import UserError
 from dist_msml.core.plugins import is_plugin
 from dist_msml.core.tensor_file import load_tensors, save_tensors
 from dist_msml.core.world import single_process
@@ -19,9 +19,10 @@ from dist_msml.data.pool import to_device
 from dist_msml.evaluation.features import images_at_once
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.scoring import NotFiniteError
-from dist_msml.importers.support import read_with_options
 from dist_msml.inference.balanced import BalancedTasks, balanced_tasks, most_images
+from dist_msml.inference.fitted_head import FittedHead
 from dist_msml.inference.inputs import Picture, as_list, read_pictures
+from dist_msml.inference.labelled import Label, Labelled, by_class, refuse, require_two
 from dist_msml.inference.opening import ANYWHERE, open_method
 from dist_msml.methods import Method, build_method, resolve
 from dist_msml.models.statistics import freeze_statistics
@@ -32,13 +33,20 @@ from dist_msml.settings.migration import upgraded
 from dist_msml.settings.recipes import overridden
 from dist_msml.settings.values import to_values
 
-Label = str | int
 Unreadable = Callable[[str], object]
 
 
 class Prediction(NamedTuple):
-    label: Label
+    label: Label | None
     probability: float
+
+
+class Fit(NamedTuple):
+    """What `fit` adds to a classifier: its head, and enough of each image to fit again with more."""
+
+    tensors: dict[str, Tensor]
+    names: list[str]
+    estimate: dict[str, Any]
 
 
 def load(source: str | Path, *overrides: str) -> "Learner":
@@ -58,50 +66,43 @@ class Learner:
         self.runner = TaskRunner(method, settings.data, self.world)
 
     def adapt(
-        self,
-        support: str | Path | Mapping[Label, Iterable[Picture]] | Iterable[Picture],
-        labels: Iterable[Label] | None = None,
-        *,
-        options: str | Sequence[str] = (),
+        self, support: Labelled, labels: Iterable[Label] | None = None, *, options: str | Sequence[str] = ()
     ) -> "Classifier":
         """Learn from a folder of class folders, from {label: images}, or from images and their labels.
 
         `options` say how to read a folder, as on the command line: "--label-column breed".
         """
-        if isinstance(support, str | os.PathLike) and labels is None:
-            support = read_with_options(Path(support).expanduser(), options)
-        elif options:
-            raise UserError("options say how to read a folder, and these images have their labels")
-        classes = _by_class(support, labels)
+        classes = by_class(support, labels, options)
+        require_two(list(classes))
         pictures = [picture for images in classes.values() for picture in images]
         counts = np.array([len(images) for images in classes.values()])
         learner, faults = self, list[str]()
         if self.runner.head is not None and not self.runner.on_features:
-            learner = self._with_statistics(pictures, counts)
-        inputs = [part for _, part in learner.inputs(pictures, faults.append, "support")]
-        _refuse(faults)
+            learner = self.with_statistics(pictures, counts)
+        decoded = read_pictures(pictures, self.settings.data, faults.append)
+        inputs = [part for _, part in learner.inputs(decoded, len(pictures), "support")]
+        refuse(faults)
         return Classifier(learner, list(classes), counts, torch.cat(inputs))
 
     def inputs(
-        self, pictures: Sequence[Picture], unreadable: Unreadable, name: str
+        self, decoded: Iterator[tuple[int, np.ndarray]], count: int, name: str
     ) -> Iterator[tuple[list[int], Tensor]]:
-        """In batches, the places of the readable pictures and what the method takes: features, or pixels."""
+        """In batches, the places of some decoded pictures and what the method takes: features, or pixels."""
         world, backbone = self.world, self.method.backbone
-        decoded = read_pictures(pictures, self.settings.data, unreadable)
-        with world.progress(name, len(pictures), "image", quiet=True) as bar:
+        with world.progress(name, count, "image", quiet=True) as bar:
             while batch := list(islice(decoded, images_at_once(backbone, world))):
                 with world.arithmetic():  # not across the yield, where the caller's code runs
                     part = self.runner.encode(to_device(np.stack([row for _, row in batch]), world.device))
                 bar.update(len(batch))
                 yield [place for place, _ in batch], part
 
-    def _with_statistics(self, pictures: Sequence[Picture], counts: np.ndarray) -> "Learner":
+    def with_statistics(self, pictures: Sequence[Picture], counts: np.ndarray) -> "Learner":
         """A copy that keeps the support's statistics, so that no query needs the support images again."""
         most = max(len(counts), most_images(self.method))
         rows = balanced_tasks(counts, most).swapaxes(1, 2).ravel()[: most - most % len(counts)]
         faults: list[str] = []
         decoded = list(read_pictures((pictures[row] for row in rows), self.settings.data, faults.append))
-        _refuse(faults)
+        refuse(faults)
         method = copy.deepcopy(self.method)
         images = to_device(np.stack([pixels for _, pixels in decoded]), self.world.device)
         with self.world.arithmetic():
@@ -112,51 +113,84 @@ class Learner:
 class Classifier:
     """A learner with its support set. An image's prediction never depends on the other images in a call."""
 
-    def __init__(self, learner: Learner, classes: list[Label], counts: np.ndarray, support: Tensor) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        classes: list[Label],
+        counts: np.ndarray,
+        support: Tensor,
+        fit: Fit | None = None,
+    ) -> None:
         #: The labels, in the order of the columns of `probabilities`, and how many images each had.
         self.classes, self.shots = classes, counts.tolist()
-        self._learner = learner
-        with learner.world.arithmetic():
-            self._tasks = BalancedTasks(learner.runner, support.to(learner.world.device), counts)
+        #: From `fit_classifier`: what cross-validation found, as the `fit` command prints it.
+        self.estimate = fit.estimate if fit else None
+        self.learner, self.support, self.fit = learner, support, fit
+        device = learner.world.device
+        self.head: FittedHead | BalancedTasks
+        if fit:
+            tensors = {name: fit.tensors[name].to(device) for name in FittedHead.TENSORS}
+            self.head = FittedHead(learner.method, **tensors)
+        else:
+            with learner.world.arithmetic():
+                self.head = BalancedTasks(learner.runner, support.to(device), counts)
 
-    def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
-        """The likeliest label of each image."""
-        return [self.likeliest(row) for row in self.probabilities(images)]
+    def predict(self, images: Picture | Iterable[Picture], *, unknown: bool = False) -> list[Prediction]:
+        """The likeliest label of each image. With `unknown`, it is None where no class fits."""
+        least = self.threshold() if unknown else -math.inf
+        return [self.likeliest(logits, least) for logits in self._logits(images)]
 
     def probabilities(self, images: Picture | Iterable[Picture]) -> np.ndarray:
         """[images, classes]. Raises a UserError that names the images that cannot be read."""
+        return self._logits(images).softmax(-1).numpy()
+
+    def threshold(self) -> float:
+        """The largest logit of about 95% of the images of the known classes reaches this."""
+        if not self.fit:
+            raise UserError(
+                "only a classifier that `dist-msml fit` made can tell an image of an unknown class"
+            )
+        if math.isnan(threshold := float(self.fit.tensors["threshold"])):
+            raise UserError(
+                "this classifier had no images to hold out, so it cannot tell an image of an unknown class. "
+                "Fit it with two or more different images of a class."
+            )
+        return threshold
+
+    def likeliest(self, logits: Tensor, least: float = -math.inf) -> Prediction:
+        label = self.classes[int(logits.argmax())] if logits.max() >= least else None
+        return Prediction(label, float(logits.softmax(-1).max()))
+
+    def _logits(self, images: Picture | Iterable[Picture]) -> Tensor:
         faults: list[str] = []
         rows = [row for _, row in self.stream(as_list(images), faults.append)]
-        _refuse(faults)
-        return np.array(rows, np.float32).reshape(-1, len(self.classes))
+        refuse(faults)
+        return torch.stack(rows) if rows else torch.empty(0, len(self.classes))
 
-    def likeliest(self, probabilities: np.ndarray) -> Prediction:
-        return Prediction(self.classes[probabilities.argmax()], float(probabilities.max()))
-
-    def stream(self, images: Sequence[Picture], unreadable: Unreadable) -> Iterator[tuple[int, np.ndarray]]:
-        """Each readable image's place and probabilities. `unreadable` gets a message for each other one."""
+    def stream(self, images: Sequence[Picture], unreadable: Unreadable) -> Iterator[tuple[int, Tensor]]:
+        """Each readable image's place and logits. `unreadable` gets a message for each other one."""
         places: list[int] = []
         parts: list[Tensor] = []
-        for more, part in self._learner.inputs(images, unreadable, "predict"):
+        decoded = read_pictures(images, self.learner.settings.data, unreadable, direct=bool(self.fit))
+        for more, part in self.learner.inputs(decoded, len(images), "predict"):
             places, parts = places + more, [*parts, part]
-            if len(places) >= self._tasks.chunk:
+            if len(places) >= self.head.chunk:
                 yield from zip(places, self._classify(parts), strict=True)
                 places, parts = [], []
         if places:
             yield from zip(places, self._classify(parts), strict=True)
 
-    def _classify(self, parts: list[Tensor]) -> np.ndarray:
-        with self._learner.world.arithmetic():
-            logits = torch.cat([self._tasks.logits(q) for q in torch.cat(parts).split(self._tasks.chunk)])
-        probabilities = logits.softmax(-1).cpu().numpy()
-        if not np.isfinite(probabilities).all():
-            method, bf16 = self._learner.method, self._learner.world.bf16
+    def _classify(self, parts: list[Tensor]) -> Tensor:
+        with self.learner.world.arithmetic():
+            logits = torch.cat([self.head.logits(q) for q in torch.cat(parts).split(self.head.chunk)]).cpu()
+        if not logits.softmax(-1).isfinite().all():
+            method, bf16 = self.learner.method, self.learner.world.bf16
             raise NotFiniteError("the inner loop diverged on these images", method, bf16)
-        return probabilities
+        return logits
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file with all that `load` needs: neither the run nor the images."""
-        path, method, settings = Path(path), self._learner.method, self._learner.settings
+        path, method, settings = Path(path), self.learner.method, self.learner.settings
         check_writable(path)
         values = to_values(settings) | {
             "model.norm": method.backbone.norm,
@@ -165,7 +199,11 @@ class Classifier:
         local = ("run.", "wandb.", "deepspeed.", "pretrain.", "data.path", "model.weights")
         values = {key: value for key, value in values.items() if not key.startswith(local)}
         facts = {"kind": "classifier", "classes": self.classes, "shots": self.shots, "settings": values}
-        save_tensors(path, method.state_dict(prefix="method.") | {"support": self._tasks.support}, facts)
+        tensors = method.state_dict(prefix="method.") | {"support": self.support}
+        if self.fit:
+            facts |= {"names": self.fit.names, "estimate": self.fit.estimate}
+            tensors |= {f"fit.{name}": value for name, value in self.fit.tensors.items()}
+        save_tensors(path, tensors, facts)
 
     @classmethod
     def load(cls, path: str | Path, *, device: str = "auto", trust_code: bool = False) -> Self:
@@ -182,12 +220,16 @@ class Classifier:
             )
         settings = resolve(settings)
         method, support = build_method(settings, pretrained=False), tensors.pop("support")
+        own = {name.removeprefix("fit."): tensors.pop(name) for name in list(tensors) if name[:4] == "fit."}
+        fit = Fit(own, facts["names"], facts["estimate"]) if own else None
+        if fit and support.shape[1] > method.backbone.features:
+            method.backbone.net.returns_detail = True  # type: ignore[assignment]
         weights = {name.removeprefix("method."): value for name, value in tensors.items()}
         try:
             method.load_state_dict(upgraded_names(weights, method))
         except RuntimeError as error:
             raise UserError(f"the weights in {path} do not fit this code: {error}") from None
-        return cls(Learner(method, settings), facts["classes"], np.array(facts["shots"]), support)
+        return cls(Learner(method, settings), facts["classes"], np.array(facts["shots"]), support, fit)
 
 
 def check_writable(path: Path) -> None:
@@ -200,31 +242,3 @@ def check_writable(path: Path) -> None:
     except UserError:
         pass
     raise UserError(f"{path} exists and is not a saved classifier: choose another name")
-
-
-def _by_class(support: Picture, labels: Iterable[Label] | None) -> dict[Label, list[Picture]]:
-    if labels is not None:
-        images, names = as_list(support), list(labels)
-        if len(images) != len(names):
-            raise UserError(f"there are {len(images)} images and {len(names)} labels")
-        groups = [(label, [image]) for label, image in zip(names, images, strict=True)]
-    elif isinstance(support, Mapping):
-        groups = [(label, as_list(images)) for label, images in support.items()]
-    else:
-        raise UserError("give a label for each image, a mapping from labels to images, or a folder")
-    classes: dict[Label, list[Picture]] = {}
-    for label, images in groups:
-        label = label.item() if isinstance(label, np.generic | Tensor) else label
-        if not isinstance(label, str | int):
-            raise UserError(f"a label is text or an integer, not {label!r}")
-        classes.setdefault(label, []).extend(images)
-    if empty := [repr(label) for label, images in classes.items() if not images]:
-        raise UserError(f"there are no images of {some(empty)}: every class needs at least one")
-    if len(classes) < 2:
-        raise UserError(f"a classifier needs at least 2 classes; found {some(map(repr, classes)) or 'none'}")
-    return classes
-
-
-def _refuse(faults: list[str]) -> None:
-    if faults:
-        raise UserError(some(dict.fromkeys(faults), 20, "\n"))

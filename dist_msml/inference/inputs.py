@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from dist_msml.core.workers import usable_cores
 from dist_msml.data import SHORTER_SIDE
 from dist_msml.data.blobs import Blob
 from dist_msml.data.depth import channels_last, from_samples
-from dist_msml.data.images import square, store
+from dist_msml.data.images import as_seen, square, store
 from dist_msml.settings import DataSettings
 
 #: A path, a Blob, a PIL image, or an array or tensor: [height, width], or with channels first or last.
@@ -42,11 +43,15 @@ def as_list(images: Picture | Iterable[Picture]) -> list[Picture]:
 
 
 def read_pictures(
-    pictures: Iterable[Picture], data: DataSettings, unreadable: Callable[[str], object]
+    pictures: Iterable[Picture], data: DataSettings, unreadable: Callable[[str], object], direct: bool = False
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each picture's place and its uint8 [resize, resize, channels], in order. Threads decode ahead."""
+    """Each picture's place and its uint8 [resize, resize, channels], in order. Threads decode ahead.
+
+    A large picture is first shrunk and compressed, as in a shard, unless `direct`.
+    """
     threads = ThreadPoolExecutor(usable_cores())
-    jobs = ((place, threads.submit(_pixels, picture, place, data)) for place, picture in enumerate(pictures))
+    read = partial(_pixels, data=data, direct=direct)
+    jobs = ((place, threads.submit(read, picture, place)) for place, picture in enumerate(pictures))
     try:
         waiting: deque[tuple[int, Future[np.ndarray]]] = deque(islice(jobs, AHEAD))
         while waiting:
@@ -62,13 +67,19 @@ def read_pictures(
         threads.shutdown(cancel_futures=True)
 
 
-def _pixels(picture: Picture, place: int, data: DataSettings) -> np.ndarray:
-    assert data.resize and data.interpolation
+def name_of(picture: Picture, place: int) -> str:
     if _is_unread_file(picture):
-        picture = picture.filename
+        return str(picture.filename)
     if isinstance(picture, str | os.PathLike):
-        picture = Blob(os.fspath(picture), os.fspath(picture))
-    name = picture.name if isinstance(picture, Blob) else f"image {place}"
+        return os.fspath(picture)
+    return picture.name if isinstance(picture, Blob) else f"image {place}"
+
+
+def _pixels(picture: Picture, place: int, data: DataSettings, direct: bool) -> np.ndarray:
+    assert data.resize and data.interpolation
+    name = name_of(picture, place)
+    if _is_unread_file(picture) or isinstance(picture, str | os.PathLike):
+        picture = Blob(name, name)
     try:
         if isinstance(picture, Blob):
             picture = picture.read()
@@ -76,7 +87,8 @@ def _pixels(picture: Picture, place: int, data: DataSettings) -> np.ndarray:
             picture = _from_array(picture, name)
     except (OSError, ValueError) as error:
         raise UserError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    return square(store(picture, name, SHORTER_SIDE).image, data.resize, data.channels, data.interpolation)
+    image = as_seen(picture, name) if direct else store(picture, name, SHORTER_SIDE).image
+    return square(image, data.resize, data.channels, data.interpolation)
 
 
 def _is_unread_file(picture: Picture) -> bool:

@@ -17,6 +17,20 @@ DEFAULT_RECIPE = "dinov2"
 ANYWHERE = ("device=auto", "precision=fp32")
 
 
+def is_saved_classifier(source: str | Path) -> bool:
+    path = Path(source).expanduser()
+    return path.suffix not in (".yaml", ".yml") and (path.is_file() or path.suffix == ".safetensors")
+
+
+def device_alone(source: str | Path, overrides: Sequence[str]) -> str:
+    """The one setting that a saved classifier takes."""
+    if other := [word for word in overrides if not word.startswith("device=")]:
+        raise UserError(
+            f"{other[0]}: {source} is taken for a saved classifier, which has its settings already"
+        )
+    return overrides[-1].removeprefix("device=") if overrides else "auto"
+
+
 def open_method(source: str | Path, overrides: Sequence[str]) -> tuple[Method, Settings]:
     overrides, name, path = [*ANYWHERE, *overrides], str(source), Path(source).expanduser()
     is_recipe = name in recipe_names() and not (path / "config.yaml").is_file()

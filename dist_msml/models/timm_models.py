@@ -6,6 +6,8 @@ from statistics import fmean
 from typing import Any
 
 import timm
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError, out_of_memory
@@ -20,14 +22,23 @@ class TimmNetwork(nn.Module):
     """A model without its classifier, then dropout. A transformer's map is its grid of patch tokens."""
 
     returns_map = False
+    #: Whether the features are followed by the means of the four quarters of the last map but one.
+    returns_detail = False
 
     def __init__(self, model: nn.Module, dropout: float) -> None:
         super().__init__()
         self.model, self.dropout = model, nn.Dropout(dropout)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.returns_detail:
+            return self._with_detail(images)
         features: Tensor = self.dropout(self._map(images) if self.returns_map else self.model(images))
         return features
+
+    def _with_detail(self, images: Tensor) -> Tensor:
+        model: Any = self.model
+        last, (earlier, _) = model.forward_intermediates(images, indices=2, norm=True, output_fmt="NCHW")
+        return torch.cat([model.forward_head(last), F.adaptive_avg_pool2d(earlier, 2).flatten(1)], 1)
 
     def _map(self, images: Tensor) -> Tensor:
         if not (stages := getattr(self.model, "forward_intermediates", None)):

@@ -1,14 +1,12 @@
 """Puts the table, the plots and the sample episodes into one page that loads nothing."""
 
-import base64
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import jinja2
 
 from dist_msml.reporting import plots
 from dist_msml.reporting.runs import Run
 from dist_msml.reporting.table import NUMERIC, Table
+from dist_msml.reporting.templates import template
 
 # (title, phase, key in metrics.jsonl, label of the y axis)
 TRAINING = (
@@ -40,11 +38,7 @@ def render(
 ) -> str:
     """`sweep` is the swept key and its plot."""
     painted = list(zip(plots.colours(len(runs)), runs, strict=True))
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         runs=painted,
         finished=[(colour, run) for colour, run in painted if run.results],
         table=table,

@@ -61,7 +61,7 @@ def test_the_api_neither_changes_nor_follows_the_callers_settings(trained, calle
         classifier = dist_msml.Classifier.load(folder / "saved", device="cpu")
         for place, row in classifier.stream(images, pytest.fail):
             assert state() == before
-            assert np.array_equal(row, right[place])
+            assert np.array_equal(row.softmax(-1), right[place])
         with pytest.raises(dist_msml.UserError):
             classifier.predict([folder / "saved"])
         assert state() == before

@@ -136,7 +136,7 @@ def test_files_pil_images_and_arrays_agree(trained, photos, tmp_path):
 def test_many_queries_keep_their_order(trained, photos):
     classifier = dist_msml.load(trained()).adapt(photos / "support")
     expected = classifier.probabilities(new_images(photos))
-    classifier._tasks.chunk = 50
+    classifier.head.chunk = 50
     np.testing.assert_allclose(
         classifier.probabilities(new_images(photos) * 130), np.tile(expected, (130, 1)), rtol=1e-4
     )

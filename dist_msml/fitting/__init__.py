@@ -1,0 +1,1 @@
+"""From a collection of labelled images to a classifier, with an estimate of how good it is."""
