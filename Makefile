@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many processes. Without cached bytecode, each takes three times as long to import torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 

@@ -20,6 +20,7 @@ POWERS = (0.5, 1.0)  # for features that are never negative
 DOUBT = 2.0  # nats by which another choice must beat the default
 SCALES = torch.logspace(-1, 2.2, 41)  # inverse temperatures
 USUAL_SCALE = 12.0
+CAUTION = 0.95  # a choice looks better on the images that made it than it is
 KEPT = 0.95  # of the images of known classes, by `predict --unknown`
 MOST_LOGITS = 200_000  # of a fold, for choosing
 
@@ -105,7 +106,9 @@ class CrossValidation:
 
     def _best(self, losses: Tensor) -> tuple[int, float]:
         """The choice and its scale. Priors decide where the images say little, as when none is misjudged."""
-        losses = losses + 2 * (2 * (SCALES / USUAL_SCALE).log().square()).log1p()
-        losses[1:] += DOUBT
-        best, scale = divmod(int(losses.argmin()), len(SCALES))
-        return best, float(SCALES[scale])
+        above = (SCALES / USUAL_SCALE).log()
+        losses = losses + torch.where(above > 0, 2, 1) * (2 * above.square()).log1p()
+        evidence = (-losses).logsumexp(1)
+        evidence[0] += DOUBT
+        best = int(evidence.argmax())
+        return best, CAUTION * float(((-losses[best]).softmax(0) @ SCALES.log()).exp())

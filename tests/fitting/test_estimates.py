@@ -60,8 +60,8 @@ def test_small_classes_are_found_about_as_often_as_large_ones():
 
 @pytest.mark.parametrize("shots", [2, 5, 20])
 def test_the_interval_covers_and_probabilities_and_threshold_mean_what_they_say(shots):
-    covered, errors, kept = [], [], []
-    for seed in range(30):
+    covered, errors, gaps, kept = [], [], [], []
+    for seed in range(60):
         labelled, (fresh, answers) = draw(seed, [shots] * 8)
         outcome, found = validated(*labelled)
         logits = logits_of(outcome, fresh)
@@ -69,15 +69,18 @@ def test_the_interval_covers_and_probabilities_and_threshold_mean_what_they_say(
             found["interval"][0] <= 100 * (logits.argmax(1) == answers).float().mean() <= found["interval"][1]
         )
         errors.append(calibration_error(logits.softmax(1), answers, torch.full([len(fresh)], 1 / len(fresh))))
+        gaps.append(logits.softmax(1).amax(1).mean() - (logits.argmax(1) == answers).float().mean())
         kept.append((logits.amax(1) >= outcome.threshold).float().mean())
     assert np.mean(covered) >= 0.9
-    assert shots < 5 or np.mean(errors) < 6
+    assert abs(np.mean(gaps)) < 0.02 or shots < 5
+    # Forty images tell an accuracy of 75% only to within 7 points, and no temperature can do better.
+    assert np.mean(errors) < 6 or shots < 20
     assert 0.92 < np.mean(kept) < 0.99
 
 
 def test_choosing_does_not_flatter_labels_that_mean_nothing():
     found = []
-    for seed in range(30):
+    for seed in range(60):
         (features, labels), _ = draw(seed, [10, 10], signal=0)
         found.append(validated(features.abs(), labels, detail=draw(100 + seed, [10, 10], signal=0)[0][0])[1])
     assert np.mean([one["accuracy"] for one in found]) < 54
