@@ -183,6 +183,7 @@ TABLES = {
     "pretraining": Table("what each choice in its pretraining gives, at a small size", tuple(_pretraining())),
     "meta-trained": Table("eight baselines beside their untrained starts", tuple(_meta_trained())),
     "mini": Table("mini-cpu's rows for msml_mini, which needs a GPU", tuple(_mini("msml_mini"))),
+    "cifar-fs": Table("the same for msml_cifar_fs, which needs a GPU", tuple(_mini("msml_cifar_fs"))),
     "msml-paper": Table("the MSML paper's results and ablations; needs a GPU", tuple(_msml_paper())),
     "omniglot": Table("the weighted-prior paper's twelve results", tuple(_omniglot())),
     "prior-weight": Table("that paper's curve over the prior weight", tuple(_prior_weight())),
