@@ -15,7 +15,7 @@ method:
   feature_power: 0.5
   centre: true
 pretrain:
-  epochs: 20
+  epochs: 19
   ghost_batch: 16
   scale: 0.72  # 40 pixels
   muon_lr: 0.03
