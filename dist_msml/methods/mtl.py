@@ -81,7 +81,7 @@ class Scaling(Optimizer):
     """
 
     def __init__(self, weights: list[nn.Parameter], lr: float) -> None:
-        super().__init__(weights, {"lr": lr})
+        super().__init__(weights, {"lr": lr, "capturable": weights[0].is_cuda})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -90,7 +90,7 @@ class Scaling(Optimizer):
         for weight in weights:
             if not (state := self.state[weight]):
                 # A checkpoint keeps state in its parameter's shape, so a scale is repeated over its kernel.
-                state.update(frozen=weight.clone(), scale=torch.ones_like(weight), step=torch.zeros(()))
+                state.update(frozen=weight.clone(), scale=torch.ones_like(weight), step=weight.new_zeros(()))
                 state.update(mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
             kernel = list(range(min(2, weight.dim() - 1), weight.dim()))
             gradient = (weight.grad * state["frozen"]).sum(kernel, keepdim=True)
@@ -98,6 +98,7 @@ class Scaling(Optimizer):
         scales, means, squares, steps = (
             [self.state[weight][key] for weight in weights] for key in ("scale", "mean", "square", "step")
         )
-        adam(scales, gradients, means, squares, [], steps, foreach=True, lr=group["lr"], **ADAM)
+        options = {"lr": group["lr"], "capturable": group["capturable"], **ADAM}
+        adam(scales, gradients, means, squares, [], steps, foreach=True, **options)
         for weight, scale in zip(weights, scales, strict=True):
             torch.mul(self.state[weight]["frozen"], scale, out=weight)

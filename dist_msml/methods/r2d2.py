@@ -49,7 +49,9 @@ class R2D2(FeatureMethod):
 
 
 def ridge_solve(gram: Tensor, ridge: Tensor, right: Tensor) -> Tensor:
-    """(gram + ridge I)^-1 right. Checking for a singular matrix would wait for the device."""
-    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    solution: Tensor = torch.linalg.solve_ex(gram + ridge * identity, right).result
-    return solution
+    """(gram + ridge I)^-1 right, or NaN. An LU factorisation or a check would wait for a GPU."""
+    identity = torch.eye(gram.shape[-1], dtype=torch.float64, device=gram.device)
+    lower, failed = torch.linalg.cholesky_ex(gram + ridge * identity)
+    half = torch.linalg.solve_triangular(lower, right.double(), upper=False)
+    solution: Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True)
+    return solution.to(gram.dtype).masked_fill(failed[..., None, None] != 0, torch.nan)

@@ -31,6 +31,7 @@ if GPU:
         name: ("meta_trained_cpu", "meta_training", f"method.name={name}", "model.options=None")
         for name in ("meta-baseline", "r2d2", "matching", "relation", "feat", "frn", "reptile", "mtl")
     }
+    CASES["r2d2-5shot"] = (*CASES["r2d2"], "episode.shots=5")
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +101,12 @@ def test_a_replay_that_computes_something_else_is_not_used(monkeypatch, capsys):
     monkeypatch.setattr(cuda_graph, "record", lambda work: (lambda: None, 2 * work()))
     assert_same(trained(CASES["muon"], graph=True), trained(CASES["muon"]))
     assert "without a CUDA graph: the loss differs" in capsys.readouterr().err
+
+
+def test_a_replay_at_another_learning_rate_is_not_used(monkeypatch, capsys):
+    monkeypatch.setattr(Compiled, "scale_rates", DataParallel.scale_rates)
+    assert_same(trained(CASES["stiefel-head"], graph=True), trained(CASES["stiefel-head"]))
+    assert "without a CUDA graph: the length of the update differs" in capsys.readouterr().err
 
 
 def test_micro_batches_run_without_a_graph(capsys):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +12,20 @@ from dist_msml.models.backbone import Backbone
 from dist_msml.training.engines.base import DataParallel, Part, Update
 from dist_msml.training.engines.cuda_graph import Step, StepGraph
 
-# How far the loss and the gradient may lie from the plain step's, as shares of their size. Fusing rounds
-# otherwise, which tips some ReLUs. A replay differs only in the order of atomic sums.
-FUSED = {"fp32": (1e-3, 0.05), "bf16": (0.03, 0.5)}
-REPLAYED = (1e-3, 0.05)
+
+class Trial(NamedTuple):
+    """What a step did, or how far each may lie from the plain step's, as a share of its size."""
+
+    loss: Any
+    gradient: Any
+    change_of_statistics: Any
+    #: Only its length, since Adam turns a gradient that is rounding noise into a whole step.
+    length_of_the_update: Any
+
+
+# Fusing rounds otherwise, which tips some ReLUs. A replay differs only in the order of atomic sums.
+FUSED = {"fp32": Trial(1e-3, 0.05, 0.05, 0.05), "bf16": Trial(0.03, 0.5, 0.5, 0.2)}
+REPLAYED = Trial(1e-3, 0.05, 0.05, 0.05)
 
 
 class Compiled(DataParallel):
@@ -51,7 +62,7 @@ class Compiled(DataParallel):
             try:
                 fuse_backbone(self.fuse)
                 expected = _agreed(self._trial(step, parts), expected, FUSED[self.world.precision])
-            except RuntimeError as error:
+            except Exception as error:
                 self.fuse.fused = None
                 self._say_why("The backbone is not compiled", error)
         if self.graph:
@@ -60,7 +71,7 @@ class Compiled(DataParallel):
                     graph = StepGraph(self._recordable_step, parts)
                 _agreed(self._trial(graph, parts), expected, REPLAYED)
                 step = graph
-            except RuntimeError as error:
+            except Exception as error:
                 self._say_why("Steps run without a CUDA graph", error)
         return step
 
@@ -80,10 +91,16 @@ class Compiled(DataParallel):
             for group, values in zip(groups, before, strict=True):
                 group.update(values)
 
-    def _trial(self, step: Step, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
-        """The loss and the gradient."""
+    def _trial(self, step: Step, parts: Sequence[Part]) -> Trial:
+        def joined(tensors: Iterable[Tensor]) -> Tensor:
+            return torch.cat([self.factor[None], *(tensor.detach().flatten().float() for tensor in tensors)])
+
+        model = self.update.model
         with self._undone():
-            return step(parts)[0], self.message.buffer[: -self.update.metrics].clone()
+            statistics, weights = joined(model.buffers()), joined(model.parameters())
+            loss, gradient = step(parts)[0], self.message.buffer[: -self.update.metrics].clone()
+            update = joined(model.parameters()) - weights
+            return Trial(loss, gradient, joined(model.buffers()) - statistics, update.norm())
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
@@ -101,10 +118,9 @@ def fuse_backbone(backbone: Backbone) -> None:
     backbone.fused = torch.compile(backbone.net.__call__, dynamic=False)
 
 
-def _agreed(
-    found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], limits: tuple[float, float]
-) -> tuple[Tensor, Tensor]:
-    for name, value, plain, limit in zip(("loss", "gradient"), found, expected, limits, strict=True):
+def _agreed(found: Trial, expected: Trial, limits: Trial) -> Trial:
+    for name, value, plain, limit in zip(Trial._fields, found, expected, limits, strict=True):
         if not (error := (value - plain).norm()) <= limit * plain.norm():
-            raise RuntimeError(f"the {name} differs from the plain step's by {error / plain.norm():.1%}")
+            what = name.replace("_", " ")
+            raise RuntimeError(f"the {what} differs from the plain step's by {error / plain.norm():.1%}")
     return found

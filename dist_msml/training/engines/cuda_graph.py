@@ -56,9 +56,9 @@ def record[T](work: Callable[[], T]) -> tuple[Callable[[], None], T]:
 @contextmanager
 def _never_waiting() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with catch_warnings(action="ignore"):  # that the mode is a prototype
+    with catch_warnings(action="ignore"):  # that the mode is a prototype, and that nothing is captured yet
         torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
