@@ -1,6 +1,6 @@
 """Fit a classifier to labelled images, and print as JSON how accurate it is likely to be."""
 
-__lazy_modules__ = ["dist_msml.importers.support", "dist_msml.photos"]
+__lazy_modules__ = ["dist_msml.importers.support", "dist_msml.inference.opening", "dist_msml.photos"]
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from dist_msml.core.errors import UserError, reported_errors, say
 from dist_msml.core.process import tune_process
 from dist_msml.importers.reading import Reading, add_reading_options
 from dist_msml.importers.support import read_support
+from dist_msml.inference.opening import is_saved_classifier
 from dist_msml.photos import fit_classifier, page_beside
 
 
@@ -33,8 +34,7 @@ def main(argv: list[str] | None = None) -> None:
         "--out",
         metavar="FILE",
         type=Path,
-        required=True,
-        help="the classifier; its page of mistakes goes beside it",
+        help="the classifier; its page of mistakes goes beside it (default: the classifier of --from)",
     )
     starts = (
         "a run's folder, a recipe, a timm model, or a classifier to add these images to (default: dinov2)"
@@ -49,9 +49,12 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError(
                 f"{other[0]} is no KEY=VALUE. Give one folder, with a folder in it for each class."
             )
+        if not (arguments.out or is_saved_classifier(arguments.start)):
+            raise UserError("name the classifier with --out FILE")
+        out = arguments.out or Path(arguments.start)
         classifier = fit_classifier(
             read_support(arguments.photos, Reading.take(vars(arguments))),
-            out=arguments.out,
+            out=out,
             start=arguments.start,
             settings=arguments.settings,
             trust_code=arguments.trust_code,
@@ -63,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
             say(f"Expected accuracy: {estimate['accuracy']:.1f}% (95% interval: {low} to {high})")
         if estimate["note"]:
             say(estimate["note"])
-        say(f"Classifier: {arguments.out}\nMistakes: {page_beside(arguments.out)}")
+        say(f"Classifier: {out}\nMistakes: {page_beside(out)}")
         print(json.dumps(estimate))
 
 

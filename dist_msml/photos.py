@@ -14,6 +14,8 @@ from dist_msml.inference.opening import DEFAULT_RECIPE
 from dist_msml.reporting.files import check_replaceable, write_signed
 from dist_msml.reporting.mistakes import render_mistakes
 
+SIGNATURE = "Written by dist-msml fit, which replaces it."
+
 
 def fit_classifier(
     photos: Labelled,
@@ -28,16 +30,16 @@ def fit_classifier(
     """Fit a classifier to a folder of class folders, to {label: images}, or to images and their labels.
 
     `out` is where to save it, with its page of mistakes beside it. `start` is a run's folder, a recipe, a
-    timm model or an earlier classifier. `settings` are KEY=VALUE, and `options` say how to read a folder.
+    timm model or an earlier classifier's file. `settings` are KEY=VALUE. `options` say how to read a folder.
     """
     if path := Path(out).expanduser() if out else None:
         check_writable(path)
-        check_replaceable([page_beside(path)])
+        check_replaceable([page_beside(path)], SIGNATURE)
     overrides = settings.split() if isinstance(settings, str) else settings
     fitted = fit(by_class(photos, labels, options), start, overrides, trust_code)
     if path:
         fitted.classifier.save(path)
-        write_signed({page_beside(path): render_mistakes(fitted, path.name)})
+        write_signed({page_beside(path): render_mistakes(fitted, path.name)}, SIGNATURE)
     return fitted.classifier
 
 

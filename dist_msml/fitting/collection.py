@@ -1,10 +1,12 @@
 """Embeds labelled images once, and adds them to those of an earlier classifier."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xxhash
 from PIL import Image
 from torch import Tensor
@@ -12,9 +14,12 @@ from torch import Tensor
 from dist_msml.core.errors import UserError, say, some
 from dist_msml.data.fingerprints import fingerprints_of
 from dist_msml.data.names import spelling
+from dist_msml.fitting.seen import trained_on
 from dist_msml.inference.classifier import Classifier, Learner
 from dist_msml.inference.inputs import Picture, name_of, read_pictures
 from dist_msml.inference.labelled import Label, refuse
+
+SAME = 0.999  # the cosine between the features of two copies of a picture
 
 
 class Item(NamedTuple):
@@ -23,6 +28,8 @@ class Item(NamedTuple):
     #: Of its pixels, and a perceptual one. Both are 0 where unknown.
     hash: int
     fingerprint: int
+    #: Whether the backbone was trained on it.
+    seen: bool
     features: Tensor
     #: None for an image of an earlier classifier.
     picture: Picture = None
@@ -35,7 +42,7 @@ def items_of(classifier: Classifier) -> list[Item]:
         support = support.unflatten(1, (-1, backbone.map_shape[2])).mean(1)
     labels = labels_of(classifier)
     names = fit.names if fit else [f"earlier image {place}" for place in range(len(labels))]
-    hashes = fit.tensors["hashes"].tolist() if fit else [(0, 0)] * len(labels)
+    hashes = fit.tensors["hashes"].tolist() if fit else [(0, 0, False)] * len(labels)
     return [
         Item(label, name, *own, row)
         for label, name, own, row in zip(labels, names, hashes, support, strict=True)
@@ -49,14 +56,23 @@ def labels_of(classifier: Classifier) -> list[Label]:
 
 
 def as_earlier(classes: dict[Label, list[Picture]], earlier: list[Label]) -> dict[Label, list[Picture]]:
-    """`Snow_Owl` joins an earlier `snow owl`."""
-    known = {spelling(str(label)): label for label in earlier}
+    """`Snow_Owl` joins an earlier `snow owl`, and so does `birds/snow owl`, or the other way round."""
+    known = {f"/{spelling(str(label))}": label for label in earlier}
+    names = {label: f"/{spelling(str(label))}" for label in classes}
     joined: dict[Label, list[Picture]] = {}
-    for label, pictures in classes.items():
-        own = label if label in earlier else known.get(spelling(str(label)), label)
-        if str(own) != str(label):
-            say(f"{label} is taken for the earlier class {own}.")
-        joined.setdefault(own, []).extend(pictures)
+    for label, name in names.items():
+        matches = [old for path, old in known.items() if path.endswith(name)]
+        for path, old in known.items():
+            if name.endswith(path) and sum(other.endswith(path) for other in names.values()) == 1:
+                matches.append(old)
+        matches = [label] if label in earlier else [known[name]] if name in known else matches
+        if len(matches) > 1:
+            raise UserError(f"{label} could be any of the earlier classes {some(matches)}: name it in full")
+        if matches and str(matches[0]) != str(label):
+            say(f"{label} is taken for the earlier class {matches[0]}.")
+        joined.setdefault(matches[0] if matches else label, []).extend(classes[label])
+    if new := [label for label in joined if label not in earlier]:
+        say(f"New classes: {some(new)}")
     return joined
 
 
@@ -80,18 +96,40 @@ def gather(learner: Learner, classes: dict[Label, list[Picture]], earlier: list[
             raise UserError("the backbone gives features that are not finite for these images")
         features |= {hashes[place][0]: row for place, row in zip(places, rows.cpu(), strict=True)}
     refuse(faults)
+    seen = {list(classes)[at] for at in trained_on(learner, list(classes.values()))}
+    names = [
+        name_of(picture, at, f" of class {label}")
+        for label in classes
+        for at, picture in enumerate(classes[label])
+    ]
     new: dict[tuple[Label, int], Item] = {}
     for place, (label, picture) in enumerate(labelled):
         own, fingerprint = hashes[place]
-        new.setdefault(
-            (label, own), Item(label, name_of(picture, place), own, fingerprint, features[own], picture)
-        )
+        item = Item(label, names[place], own, fingerprint, label in seen, features[own], picture)
+        new.setdefault((label, own), item)
     if copies := len(labelled) - len(new):
         say(f"Exact copies within a class, left out: {copies:,}")
-    again = {own for _, own in new}
-    if moved := [item.name for item in earlier if item.hash in again and (item.label, item.hash) not in new]:
+    labels = Counter(own for _, own in new)
+    if twice := sorted((item.hash, item.name) for item in new.values() if labels[item.hash] > 1):
+        say(f"The same picture has several labels: {some((name for _, name in twice), 10)}")
+    return _merged(earlier, list(new.values()))
+
+
+def _merged(earlier: list[Item], new: list[Item]) -> list[Item]:
+    """An earlier image without a hash is known again by its features."""
+    rows = F.normalize(torch.stack([item.features for item in new]))
+    pairs = {(item.label, item.hash) for item in new}
+    hashes, seen = {item.hash for item in new}, {item.hash for item in earlier if item.seen}
+    kept = [
+        item
+        for item in earlier
+        if not (item.hash in hashes if item.hash else (rows @ F.normalize(item.features, dim=0)).max() > SAME)
+    ]
+    if moved := [
+        item.name for item in earlier if item.hash in hashes and (item.label, item.hash) not in pairs
+    ]:
         say(f"Earlier images that now have another label: {some(moved)}")
-    return [*(item for item in earlier if item.hash not in again), *new.values()]
+    return [*kept, *(item._replace(seen=item.seen or item.hash in seen) for item in new)]
 
 
 def _hashes(pixels: np.ndarray) -> tuple[int, int]:
@@ -101,4 +139,4 @@ def _hashes(pixels: np.ndarray) -> tuple[int, int]:
 
 
 def hash_table(items: list[Item]) -> Tensor:
-    return torch.tensor([(item.hash, item.fingerprint) for item in items])
+    return torch.tensor([(item.hash, item.fingerprint, item.seen) for item in items])

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_msml.fitting.estimate import speaks_for_all
 from dist_msml.fitting.folds import FOLDS
 from dist_msml.fitting.whitened_means import Linear, whitened_means
 from dist_msml.inference.fitted_head import side_by_side
@@ -22,6 +23,7 @@ SCALES = torch.logspace(-1, 2.2, 41)  # inverse temperatures
 USUAL_SCALE = 12.0
 CAUTION = 0.95  # a choice looks better on the images that made it than it is
 KEPT = 0.95  # of the images of known classes, by `predict --unknown`
+FEWEST = 8  # held-out images for that threshold
 MOST_LOGITS = 200_000  # of a fold, for choosing
 
 
@@ -69,7 +71,11 @@ class CrossValidation:
             tops.append(torch.stack([self._logits(heads, at, images).amax(1) for at in range(len(heads))]))
         best, scale = self._best(outer)
         head, top = list(self._heads())[best], torch.cat(tops, 1)[best].sort().values
-        threshold = scale * float(top[max(0, int((1 - KEPT) * (len(top) + 1)) - 1)]) if len(top) else np.nan
+        scored, threshold = ~held_out[:, 0].isnan(), np.nan
+        if self.shares[scored].sum() > FEWEST - 0.5 and speaks_for_all(
+            len(self.labels[scored].unique()), self.classes
+        ):
+            threshold = scale * float(top[max(0, int((1 - KEPT) * (len(top) + 1)) - 1)])
         return Outcome(
             self.choices[best], Linear(scale * head.weight, scale * head.bias), threshold, held_out
         )

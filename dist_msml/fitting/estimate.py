@@ -16,9 +16,9 @@ TOO_WIDE = 40.0
 
 
 def estimate(
-    held_out: Tensor, labels: np.ndarray, groups: np.ndarray, classes: Sequence[Label]
+    held_out: Tensor, labels: np.ndarray, groups: np.ndarray, classes: Sequence[Label], seen: int = 0
 ) -> dict[str, Any]:
-    """Near-duplicates count as one image. What cannot be measured is None."""
+    """Near-duplicates count as one image. What cannot be measured is None. The backbone has `seen` some."""
     shares, scored = 1 / np.bincount(groups)[groups], ~held_out[:, 0].isnan().numpy()
     right = scored & (held_out.nan_to_num().argmax(1).numpy() == labels)
     sizes, tried, hits = (np.bincount(labels, shares * which) for which in (1, scored, right))
@@ -31,12 +31,18 @@ def estimate(
             "balanced_accuracy": _rounded(np.mean([recall for recall in recalls if recall is not None])),
             "interval": [math.floor(100 * low), min(100, math.ceil(100 * high))],
         }
+    if not speaks_for_all(np.count_nonzero(tried), len(classes)):
+        found["balanced_accuracy"] = None
     return found | {
         "recall": {str(label): _rounded(recall) for label, recall in zip(classes, recalls, strict=True)},
         "images": len(labels),
         "distinct_images": len(np.unique(groups)),
-        "note": _note(found["interval"], int((tried == 0).sum())),
+        "note": _note(found["interval"], int((tried == 0).sum()), seen),
     }
+
+
+def speaks_for_all(scored_classes: int, classes: int) -> bool:
+    return 4 * scored_classes >= 3 * classes
 
 
 def _interval(sizes: np.ndarray, tried: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
@@ -49,7 +55,12 @@ def _interval(sizes: np.ndarray, tried: np.ndarray, hits: np.ndarray) -> tuple[f
     return measured * low, measured * high + 1 - measured
 
 
-def _note(interval: list[float] | None, unscored: int) -> str | None:
+def _note(interval: list[float] | None, unscored: int, seen: int) -> str | None:
+    if seen:
+        return (
+            f"The backbone was trained on {seen:,} of these images, which therefore were "
+            "not scored. To measure their classes, add other images, or start from another backbone."
+        )
     if not interval:
         return "There are too few images to tell the accuracy: that takes two different images of a class."
     notes = {

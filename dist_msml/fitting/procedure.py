@@ -40,13 +40,13 @@ def fit_items(learner: Learner, items: list[Item]) -> Fitted:
     # In an order that depends on neither the files' names nor when each was added.
     items = sorted(items, key=lambda item: (numbers[item.label], item.hash))
     labels, hashes = torch.tensor([numbers[item.label] for item in items]), hash_table(items)
-    features = torch.stack([item.features for item in items])
+    seen, features = hashes[:, 2].bool().numpy(), torch.stack([item.features for item in items])
     with learner.world.arithmetic():
         views = [view.cpu() for view in views_of(features.to(learner.world.device), learner.method)]
     with torch_settings(torch.device("cpu"), exact=True, deterministic=False):
         groups = near_duplicates(views[0], labels, hashes[:, 1].numpy().view(np.uint64))
-        outcome = CrossValidation(views, labels, groups, deal(groups, labels.numpy())).run()
-    found: dict[str, Any] = estimate(outcome.held_out, labels.numpy(), groups, classes)
+        outcome = CrossValidation(views, labels, groups, deal(groups, labels.numpy(), seen)).run()
+    found: dict[str, Any] = estimate(outcome.held_out, labels.numpy(), groups, classes, int(seen.sum()))
     numbers_kept = {"power": outcome.choice.power, "threshold": outcome.threshold}
     tensors = {name: torch.tensor(value) for name, value in numbers_kept.items()} | outcome.head._asdict()
     record = Fit(

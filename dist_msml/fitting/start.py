@@ -24,6 +24,8 @@ def open_start(
 ) -> tuple[Learner, Classes, list[Item]]:
     """A learner whose inputs are features, the images to embed, and those that are embedded already."""
     _refuse_idle(overrides)
+    if isinstance(start, Classifier):
+        raise UserError("to add images to a classifier, `save` it, and give that file as `start`")
     earlier: list[Item] = []
     if is_saved_classifier(start):
         old = Classifier.load(
@@ -59,7 +61,7 @@ def _refuse_idle(overrides: Sequence[str]) -> None:
     )
     if idle := [word for word in overrides if not word.lstrip("-").startswith(used)]:
         raise UserError(
-            f"{idle[0]}: `fit` chooses its own head. It takes device, precision, and the keys of the "
+            f"{idle[0]}: `fit` has no use for this. It takes device, precision, and the keys of the "
             "backbone, its images and its feature transforms, such as data.size=112."
         )
 

@@ -152,8 +152,8 @@ class Classifier:
             )
         if math.isnan(threshold := float(self.fit.tensors["threshold"])):
             raise UserError(
-                "this classifier had no images to hold out, so it cannot tell an image of an unknown class. "
-                "Fit it with two or more different images of a class."
+                "this classifier had too few images to hold out, so it cannot tell an image of an unknown "
+                "class. Fit it with two or more different images of each class, and eight or more in all."
             )
         return threshold
 
@@ -199,6 +199,7 @@ class Classifier:
         local = ("run.", "wandb.", "deepspeed.", "pretrain.", "data.path", "model.weights")
         values = {key: value for key, value in values.items() if not key.startswith(local)}
         facts = {"kind": "classifier", "classes": self.classes, "shots": self.shots, "settings": values}
+        facts["seen_classes"] = method.backbone.seen_classes
         tensors = method.state_dict(prefix="method.") | {"support": self.support}
         if self.fit:
             facts |= {"names": self.fit.names, "estimate": self.fit.estimate}
@@ -220,6 +221,7 @@ class Classifier:
             )
         settings = resolve(settings)
         method, support = build_method(settings, pretrained=False), tensors.pop("support")
+        method.backbone.seen_classes = facts.get("seen_classes", [])
         own = {name.removeprefix("fit."): tensors.pop(name) for name in list(tensors) if name[:4] == "fit."}
         fit = Fit(own, facts["names"], facts["estimate"]) if own else None
         if fit and support.shape[1] > method.backbone.features:

@@ -67,16 +67,20 @@ def read_pictures(
         threads.shutdown(cancel_futures=True)
 
 
-def name_of(picture: Picture, place: int) -> str:
+def name_of(picture: Picture, place: int, among: str = "") -> str:
     if _is_unread_file(picture):
         return str(picture.filename)
     if isinstance(picture, str | os.PathLike):
         return os.fspath(picture)
-    return picture.name if isinstance(picture, Blob) else f"image {place}"
+    return picture.name if isinstance(picture, Blob) else f"image {place}{among}"
 
 
 def _pixels(picture: Picture, place: int, data: DataSettings, direct: bool) -> np.ndarray:
     assert data.resize and data.interpolation
+    return square(whole_image(picture, place, direct), data.resize, data.channels, data.interpolation)
+
+
+def whole_image(picture: Picture, place: int, direct: bool) -> Image.Image:
     name = name_of(picture, place)
     if _is_unread_file(picture) or isinstance(picture, str | os.PathLike):
         picture = Blob(name, name)
@@ -87,8 +91,7 @@ def _pixels(picture: Picture, place: int, data: DataSettings, direct: bool) -> n
             picture = _from_array(picture, name)
     except (OSError, ValueError) as error:
         raise UserError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    image = as_seen(picture, name) if direct else store(picture, name, SHORTER_SIDE).image
-    return square(image, data.resize, data.channels, data.interpolation)
+    return as_seen(picture, name) if direct else store(picture, name, SHORTER_SIDE).image
 
 
 def _is_unread_file(picture: Picture) -> bool:

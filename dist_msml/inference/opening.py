@@ -38,7 +38,9 @@ def open_method(source: str | Path, overrides: Sequence[str]) -> tuple[Method, S
         run = load_trained(path, overrides)
         world = single_process(run.settings)
         with world.arithmetic():
-            return fitted(run, world).method, run.settings
+            method = fitted(run, world).method
+        method.backbone.seen_classes = run.provenance.classes
+        return method, run.settings
     if is_recipe or path.suffix in (".yaml", ".yml"):
         settings = load_settings(name if is_recipe else path, overrides)
     elif path.exists() or ("/" in name and ":" not in name):

@@ -45,7 +45,7 @@ class _Options(dict[str, Any]):
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        return self[key] if key in self else default
 
     def __iter__(self) -> Iterator[str]:
         """With this overridden, `**options` asks for each key."""

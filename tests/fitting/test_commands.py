@@ -99,7 +99,7 @@ def test_an_image_of_no_known_class_gets_no_label(command, out, tmp_path):
     with pytest.raises(SystemExit, match="only a classifier that `dist-msml fit` made"):
         command("predict", "run", "--support", "photos", "new", "--unknown")
     dist_msml.fit_classifier(["new/a/6.png", "new/b/6.png"], [0, 1], start="run", out=out)
-    with pytest.raises(SystemExit, match="had no images to hold out"):
+    with pytest.raises(SystemExit, match="too few images to hold out"):
         command("predict", out, "new", "--unknown")
 
 
@@ -116,7 +116,7 @@ def test_growing_equals_fitting_everything_and_embeds_each_image_once(
         Backbone, "forward", lambda own, x, *how: sizes.append(len(x)) or forward(own, x, *how)
     )
     for source in ("more", everything):
-        assert json.loads(command("fit", source, "--from", out, "--out", out))["images"] == 24
+        assert json.loads(command("fit", source, "--from", out))["images"] == 24
     assert sum(size for size in sizes if size > 1) == 6
     grown, whole = (dist_msml.Classifier.load(path) for path in (out, tmp_path / "whole.safetensors"))
     order = [grown.classes.index(name) for name in whole.classes]
@@ -182,7 +182,7 @@ def test_the_page_shows_a_wrong_label_and_keeps_names_as_text(tmp_path, out):
     ("words", "message"),
     [
         (["more"], "at least 2 classes"),
-        (["photos", "method.steps=3"], "chooses its own head"),
+        (["photos", "method.steps=3"], "has no use for this"),
         (["photos", "new"], "is no KEY=VALUE"),
         (["photos", "--out", "vit.safetensors"], "is not a saved classifier"),
         (["photos", "--out", "page.html"], "call it page.safetensors"),
@@ -227,3 +227,44 @@ def test_onnxruntime_gives_the_same_probabilities(command, out, root, tmp_path, 
     assert [row["known"] for row in rows] == [
         bool(label) for label, _ in classifier.predict(paths, unknown=True)
     ]
+
+
+def test_images_that_the_backbone_was_trained_on_are_not_scored(out):
+    dataset = open_dataset("synthetic")
+    files, entries = dataset.files("train"), dataset.stored_classes("train")[:2]
+    own = {c.name: [Image.open(io.BytesIO(next(files)[1])) for _ in range(c.count)] for c in entries}
+    first = dist_msml.fit_classifier(own, start="run", out=out).estimate
+    assert first["accuracy"] is None
+    assert "backbone was trained on" in first["note"]
+    recall = dist_msml.fit_classifier("photos", start=out).estimate["recall"]
+    assert [name for name, value in recall.items() if value is None] == list(own)
+
+
+def test_a_class_of_one_picture_and_its_copies_gives_no_estimate(out):
+    one = {name: Image.open(f"photos/{name}/0.png").convert("L") for name in NAMES[:3]}
+    flipped = {name: [image, image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)] for name, image in one.items()}
+    assert (
+        dist_msml.fit_classifier(flipped, start="run", settings="model.mirror=true").estimate["accuracy"]
+        is None
+    )
+    dist_msml.load("run").adapt(one).save(out)
+    again = dist_msml.fit_classifier(one, start=out)
+    assert (again.shots, again.estimate["accuracy"]) == ([1, 1, 1], None)
+
+
+def test_a_class_grows_under_its_name_with_or_without_outer_folders(out, capsys):
+    names = ["fruit/apple", "fruit/pear", "tree/pear"]
+    dist_msml.fit_classifier([f"photos/a/{at}.png" for at in range(3)], names, start="run", out=out)
+    grown = dist_msml.fit_classifier({"apple": ["new/a/6.png"], "plum": ["new/b/6.png"]}, start=out)
+    assert dict(zip(grown.classes, grown.shots, strict=True)) == dict.fromkeys([*names, "plum"], 1) | {
+        names[0]: 2
+    }
+    assert "New classes: plum" in capsys.readouterr().err
+    with pytest.raises(dist_msml.UserError, match="any of the earlier classes fruit/pear, tree/pear"):
+        dist_msml.fit_classifier({"pear": ["new/a/6.png"]}, start=out)
+
+
+def test_one_picture_under_two_labels_is_named(capsys):
+    image = np.asarray(Image.open("photos/a/0.png"))
+    dist_msml.fit_classifier([image, "photos/b/0.png", image], ["a", "b", "b"], start="run")
+    assert "several labels: image 0 of class a, image 1 of class b" in capsys.readouterr().err

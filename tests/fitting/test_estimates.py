@@ -28,7 +28,7 @@ def draw(seed, counts, signal=0.5, width=32):
 def validated(features, labels, detail=None):
     groups = near_duplicates(features, labels, np.zeros(len(labels), np.uint64))
     views = [features] if detail is None else [features, detail]
-    outcome = CrossValidation(views, labels, groups, deal(groups, labels.numpy())).run()
+    outcome = CrossValidation(views, labels, groups, deal(groups, labels.numpy(), groups < 0)).run()
     return outcome, estimate(outcome.held_out, labels.numpy(), groups, range(int(labels.max()) + 1))
 
 
@@ -102,7 +102,7 @@ def test_near_duplicates_stay_in_one_fold_and_count_once():
 
 def test_a_class_of_one_image_is_always_trained_on_and_widens_the_interval():
     (features, labels), _ = draw(0, [1, 10, 10], signal=2)
-    assert deal(np.arange(21), labels.numpy())[0] == ALWAYS_TRAINED_ON
+    assert deal(np.arange(21), labels.numpy(), np.zeros(21, bool))[0] == ALWAYS_TRAINED_ON
     found, without = validated(features, labels)[1], validated(features[1:], labels[1:] - 1)[1]
     assert found["recall"] == {"0": None, "1": 100, "2": 100}
     assert found["interval"][0] < without["interval"][0]
@@ -115,3 +115,10 @@ def test_one_image_each_gives_a_classifier_and_no_estimate():
     assert logits_of(outcome, features).argmax(1).tolist() == [0, 1]
     assert found["accuracy"] is found["interval"] is None
     assert "too few images" in found["note"]
+
+
+@pytest.mark.parametrize("counts", [[2, 2], [20, 1, 1, 1]])
+def test_too_few_held_out_images_give_no_threshold(counts):
+    outcome, found = validated(*draw(0, counts, signal=1)[0])
+    assert np.isnan(outcome.threshold)
+    assert (found["balanced_accuracy"] is None) == (1 in counts)
