@@ -14,6 +14,8 @@ ALWAYS_TRAINED_ON = -1
 #: Near-duplicates lie within this share of the usual distance between features. One pair of different
 #: photos of a class in a thousand does too, and a photo and its flipped copy nearly always do.
 CLOSE = 0.25
+#: Pictures whose fingerprints differ in more than SIMILAR bits, as most unrelated ones do, must be nearer.
+VERY_CLOSE, SIMILAR = 0.1, 20
 #: A class of so few images may be all near-duplicates, and then says nothing of the usual distance.
 FEW, NEAR_AMONG_FEW = 3, 14
 FLIPPED = np.uint64(0x5555555555555555)  # a flip changes the signs of the odd frequencies across
@@ -35,12 +37,13 @@ def near_duplicates(features: Tensor, labels: Tensor, fingerprints: np.ndarray) 
             0.5, 1, keepdim=True, interpolation="higher"
         )
         left, right = (distances <= CLOSE * others.nanmedian(1, keepdim=True).values).nonzero().T
-        close = distances[left, right] <= CLOSE * own[left, 0]
+        nearness = (distances[left, right] / own[left, 0]).numpy()
         a, b = fingerprints[some[left].numpy()], fingerprints[right.numpy()]
         apart = np.minimum(np.bitwise_count(a ^ b), np.bitwise_count(a ^ b ^ FLIPPED))
         few = (same[left, right] & (same.sum(1)[left] <= FEW)).numpy()
         alike = np.where((a == 0) | (b == 0), few, apart <= np.where(few, NEAR_AMONG_FEW, NEAR))
-        pairs.append(np.stack([some[left].numpy(), right.numpy()])[:, close.numpy() | alike])
+        close = nearness <= np.where(apart <= SIMILAR, CLOSE, VERY_CLOSE)
+        pairs.append(np.stack([some[left].numpy(), right.numpy()])[:, close | alike])
     ends = np.concatenate(pairs, 1)
     links = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(rows), len(rows)))
     return np.asarray(connected_components(links, directed=False)[1])

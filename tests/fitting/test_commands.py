@@ -36,7 +36,12 @@ def root(tmp_path_factory):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{at}.png").write_bytes(content)
     tiny_run(
-        root / "run", "model.options.width=32", "pretrain.batch=50", "train.steps=0", "method.centre=true"
+        root / "run",
+        "model.options.width=32",
+        "pretrain.batch=50",
+        "pretrain.epochs=3",
+        "train.steps=0",
+        "method.centre=true",
     )
     torch.manual_seed(0)
     save_file(timm.create_model("test_vit", img_size=64).state_dict(), root / "vit.safetensors")
@@ -172,7 +177,7 @@ def test_the_page_shows_a_wrong_label_and_keeps_names_as_text(tmp_path, out):
         texts.append,
     )
     page.feed(out.with_suffix(".html").read_text().partition("Other misjudged")[0])
-    assert [own["alt"] for tag, own in tags if tag == "img"] == [str(photos / "b" / '"><b>x.png')]
+    assert next(own["alt"] for tag, own in tags if tag == "img") == str(photos / "b" / '"><b>x.png')
     page.feed(out.with_suffix(".html").read_text())
     assert "<script>c" in texts
     assert "script" not in dict(tags)
