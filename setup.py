@@ -14,9 +14,9 @@ setup(
     python_requires=">=3.15",
     packages=find_packages(include=["dist_msml*"]) + find_packages("kernels"),
     package_dir={"msml_kernels": "kernels/msml_kernels"},
-    # dist_msml/recipes is a link to configs/, so that a recipe has one path, installed or not.
+    # dist_msml/recipes and dist_msml/launch are links, so that a file has one path, installed or not.
     package_data={
-        "dist_msml": ["recipes/*.yaml", "reporting/*.html", "py.typed"],
+        "dist_msml": ["recipes/*.yaml", "recipes/sweeps/*.yaml", "launch/*", "reporting/*.html", "py.typed"],
         "msml_kernels": ["py.typed"],
     },
     install_requires=[
@@ -60,6 +60,7 @@ setup(
             "geoopt>=0.5.1",
             "higher>=0.2.1",
             "hypothesis>=6.179.0",
+            "jsonschema>=4.26.0",
             "moto[s3]>=5.2.7",
             "mypy>=2.5.0",
             "pytest>=9.2.0",

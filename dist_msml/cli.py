@@ -14,6 +14,8 @@ COMMANDS = {
     "export": "write a classifier as an ONNX file",
     "report": "show runs in one HTML page",
     "reproduce": "make a table of results, beside the published ones",
+    "keys": "list the settings, with their defaults and meanings",
+    "scripts": "write out the SLURM scripts and the W&B sweeps",
     "doctor": "check this machine and the kernels on it",
 }
 

@@ -4,13 +4,16 @@ __lazy_modules__ = ["dist_msml.data.dataset", "dist_msml.training.run"]
 
 import argparse
 import os
+import textwrap
 
 from dist_msml.core.errors import reported_errors, say
 from dist_msml.core.process import tune_process
 from dist_msml.data.dataset import open_dataset
+from dist_msml.runs.receipt import Receipt
 from dist_msml.settings import Settings
 from dist_msml.settings.recipes import load_settings, recipe_names
-from dist_msml.training.run import train
+from dist_msml.settings.reference import as_text, keys_of
+from dist_msml.training.run import closing_words, train_in_folder
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -18,7 +21,15 @@ def main(argv: list[str] | None = None) -> None:
         prog="dist-msml train",
         usage="%(prog)s [--config RECIPE_OR_FILE] [KEY=VALUE | --KEY=VALUE ...]",
         description=__doc__,
-        epilog=f"Recipes: {', '.join(recipe_names())}. Example: --config msml_omniglot episode.shots=5",
+        epilog="\n\n".join(
+            [
+                f"keys, with their defaults:\n{as_text(keys_of())}",
+                "`dist-msml keys METHOD` lists a method's own keys.",
+                textwrap.fill(f"Recipes: {', '.join(recipe_names())}.", 100),
+                "Example: --config msml_omniglot episode.shots=5",
+            ]
+        ),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -29,7 +40,11 @@ def main(argv: list[str] | None = None) -> None:
     tune_process()
     with reported_errors():
         settings = load_settings(arguments.config, overrides) if arguments.config else _default(overrides)
-        train(settings)  # only now is torch imported, which takes seconds
+        receipt = Receipt(settings)
+        if message := receipt.read():
+            return say(message)
+        results, folder = train_in_folder(settings)  # only now is torch imported, which takes seconds
+        receipt.write(folder.path, closing_words(results, folder, already=True))
 
 
 def _default(overrides: list[str]) -> Settings:

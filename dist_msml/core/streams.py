@@ -16,10 +16,10 @@ class Stream(IntEnum):
     PRETRAIN_ORDER = 4
     PRETRAIN_NOISE = 5
     CALIBRATION = 6
-    TURNS = 7
+    ROTATIONS = 7
     RELATED = 8
     ONE_CLASS = 9
-    PRETRAIN_TURNS = 10
+    PRETRAIN_ROTATIONS = 10
 
 
 def uniforms(seed: int, stream: Stream, indices: Sequence[int], *shape: int) -> np.ndarray:

@@ -10,16 +10,16 @@ from dist_msml.settings import AugmentSettings, DataSettings
 from msml_kernels.backends import no_autocast
 
 DRAWS = 10  # uniforms for an image: six for geometry, three for colour, one for its dropout key
-TURNS = 4
+ROTATIONS = 4
 PLAIN = AugmentSettings()
 
 
-def turn(images: Tensor, turns: np.ndarray) -> Tensor:
+def rotate(images: Tensor, turns: np.ndarray) -> Tensor:
     """images [..., side, side, channels], each rotated by its number of quarter turns [...]"""
     if not turns.any():
         return images
-    every = torch.stack([images.flatten(0, -4).rot90(k, (1, 2)) for k in range(TURNS)], 1).flatten(0, 1)
-    places = TURNS * np.arange(turns.size) + turns.ravel()
+    every = torch.stack([images.flatten(0, -4).rot90(k, (1, 2)) for k in range(ROTATIONS)], 1).flatten(0, 1)
+    places = ROTATIONS * np.arange(turns.size) + turns.ravel()
     return every.index_select(0, to_device(places, images.device)).view(images.shape)
 
 

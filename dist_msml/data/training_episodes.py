@@ -38,7 +38,7 @@ class TrainingEpisodes(Episodes):
 
     def turns(self, indices: Sequence[int], labels: np.ndarray) -> np.ndarray:
         """Quarter turns from 1 to 3 for images with these labels [episodes, images], one for each class."""
-        by_class = 1 + (3 * uniforms(self.seed, Stream.TURNS, indices, self.shape.ways)).astype(np.int64)
+        by_class = 1 + (3 * uniforms(self.seed, Stream.ROTATIONS, indices, self.shape.ways)).astype(np.int64)
         return np.take_along_axis(by_class, labels, 1)
 
     def _uniforms(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

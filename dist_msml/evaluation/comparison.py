@@ -91,9 +91,9 @@ class Comparison:
             for entry, setup, trials in self.work:
                 row = self._score(entry, setup, trials, ledger, bar)
                 ledger.release()
-                figures = (f"{cell.score.accuracy.mean():.2f}" if cell.score else "failed" for cell in row)
+                accuracies = (f"{cell.score.accuracy.mean():.2f}" if cell.score else "failed" for cell in row)
                 where = f"{entry.run}, {row[0].dataset.name}"
-                world.say(f"{entry.label} on {where}: {' / '.join(figures)}")
+                world.say(f"{entry.label} on {where}: {' / '.join(accuracies)}")
                 cells += row
         if ledger.reused:
             world.say(f"{ledger.reused} of {total} scores were taken from {folder}.")

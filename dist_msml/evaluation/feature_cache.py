@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_msml.core.plugins import own_code_hash
 from dist_msml.core.world import World
-from dist_msml.data.augment import TURNS
+from dist_msml.data.augment import ROTATIONS
 from dist_msml.data.cache import Cache, RowFile
 from dist_msml.data.pool import Pool
 from dist_msml.models.backbone import Backbone
@@ -28,7 +28,7 @@ class FeatureCache:
             (torch.__version__, own_code_hash("data", "models")),
         ]
         key = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-        self._file = RowFile(Cache(data.cache_gb * 1e9), f"features/v1/{key}.raw", TURNS * len(pool))
+        self._file = RowFile(Cache(data.cache_gb * 1e9), f"features/v1/{key}.raw", ROTATIONS * len(pool))
 
     def read(self, rows: np.ndarray, features: Tensor) -> np.ndarray:
         """Fill features [len(rows), d] on the host, and say which were found."""

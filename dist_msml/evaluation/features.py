@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dist_msml.core.files import cache_dir
 from dist_msml.core.world import World
-from dist_msml.data.augment import TURNS, Transform, turn
+from dist_msml.data.augment import ROTATIONS, Transform, rotate
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.evaluation.feature_cache import FeatureCache
 from dist_msml.models.backbone import Backbone
@@ -45,7 +45,7 @@ class FeatureBank:
         check_stop: Callable[[], None] = lambda: None,
         keep: bool = True,
     ) -> None:
-        needed = np.zeros(TURNS * len(pool), bool)
+        needed = np.zeros(ROTATIONS * len(pool), bool)
         for rows in wanted:
             needed[rows] = True
             if needed[: len(pool)].all():
@@ -106,7 +106,7 @@ class FeatureBank:
         mine = range(size * world.rank, len(rows), stride)
         ahead, padded = tee(np.resize(rows[at : at + size], size) for at in mine)
         pixels = pool.stream((some % len(pool) for some in ahead), once=True)
-        batches = (turn(images, some // len(pool)) for images, some in zip(pixels, padded, strict=True))
+        batches = (rotate(images, some // len(pool)) for images, some in zip(pixels, padded, strict=True))
         span = stride * max(1, BETWEEN_MESSAGES // size)
         with world.progress("embed", len(rows), "image", quiet=True) as bar:
             for start in range(0, len(rows), span):

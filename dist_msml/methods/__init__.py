@@ -72,14 +72,14 @@ METHODS: dict[str, type[Method]] = {
 
 def resolve(settings: Settings) -> Settings:
     """With the method's keys checked, and with every default that the method or the backbone gives."""
-    own = typed_settings(_kind(settings.method.name).settings_type, settings.method)
+    own = typed_settings(method_class(settings.method.name).settings_type, settings.method)
     if settings.model.norm != "frozen" and "centre" in type(own).model_fields.keys() - own.model_fields_set:
         own = own.model_copy(update={"centre": False})  # the base classes have no features outside a task
     return replace(settings.model_copy(update={"method": own}), preprocessing(settings.model, settings.data))
 
 
 def meta_trains(settings: Settings) -> bool:
-    return _kind(settings.method.name).meta_trains
+    return method_class(settings.method.name).meta_trains
 
 
 def build_method(settings: Settings, pretrained: bool = True) -> Method:
@@ -97,7 +97,7 @@ def build_method(settings: Settings, pretrained: bool = True) -> Method:
 
 def build_on(backbone: Backbone, settings: Settings) -> Method:
     """`settings` are resolved."""
-    kind = _kind(settings.method.name)
+    kind = method_class(settings.method.name)
     backbone.keep_map(kind.spatial)
     with options_checked(settings.method) as own:
         method = kind(backbone, settings.model_copy(update={"method": own}))
@@ -107,7 +107,7 @@ def build_on(backbone: Backbone, settings: Settings) -> Method:
     return method
 
 
-def _kind(name: str) -> type[Method]:
+def method_class(name: str) -> type[Method]:
     kind = load_plugin(name) if is_plugin(name) else METHODS.get(name)
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise UserError(f"method.name={name} is none of {', '.join(METHODS)}, or FILE.py:NAME of a Method")

@@ -15,6 +15,7 @@ class AlphaTIMSettings(TIMSettings):
     support_weight: NonNegativeFloat = 1.0
     conditional_weight: NonNegativeFloat = 1.0
     alpha: Annotated[float, Field(gt=0)] = 5.0
+    """The order of the Tsallis entropies."""
 
 
 class AlphaTIM(TIM):

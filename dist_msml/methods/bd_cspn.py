@@ -14,8 +14,11 @@ from dist_msml.methods.heads import CentredSettings, Head, Scores, cosines, leng
 
 class BDCSPNSettings(CentredSettings):
     temperature: PositiveFloat = 10.0
+    """Multiplies the scores, so a higher one makes the probabilities sharper."""
     pseudo_labels: PositiveInt | None = 8
+    """How many of the most confident queries rectify each class's mean. `None` takes all."""
     shift: Literal["always", "rectification", "never"] = "always"
+    """Where the queries are shifted to the support's mean."""
 
 
 class BDCSPN(Head):

@@ -17,8 +17,11 @@ LogitGradient = Callable[[Tensor], Tensor]
 
 class FineTuningSettings(UnitSettings):
     steps: NonNegativeInt = 100
+    """The steps of Adam."""
     lr: PositiveFloat = 1e-3
+    """Its learning rate."""
     temperature: PositiveFloat = 10.0
+    """Multiplies the scores, so a higher one makes the probabilities sharper."""
 
 
 @torch.no_grad()

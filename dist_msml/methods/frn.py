@@ -18,7 +18,9 @@ from dist_msml.settings import MethodSettings, Settings
 
 class FRNSettings(MethodSettings):
     sharpness: PositiveFloat = 10.0
+    """The first value of the learned scale of the logits."""
     orthogonality_weight: NonNegativeFloat = 0.03
+    """The weight of the loss that keeps the classes' feature maps apart."""
 
 
 class FRN(FeatureMethod):

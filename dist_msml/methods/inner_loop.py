@@ -19,18 +19,31 @@ from msml_kernels import polar
 class InnerLoopSettings(TransformSettings):
     feature_length: PositiveFloat | None = 10.0
     steps: PositiveInt = 100
+    """The inner steps."""
     step_size: PositiveFloat = 0.1
+    """The inner learning rate."""
     step_schedule: Literal["constant", "exponential", "cosine"] = "constant"
+    """`exponential` lowers it by 0.99 a step, and `cosine` to 0.31 of the first."""
     learn_step_size: bool = False
+    """Meta-learns one for each step (`msml`) or each element (`metasgd`)."""
     stages: list[PositiveInt] | None = None
+    """The inner steps that have a query loss. By default the last."""
     stage_weights: list[NonNegativeFloat] | None = None
+    """The weights of those losses. By default equal."""
     multi_stage: bool = True
+    """False keeps the last stage alone."""
     prior_weight: PositiveFloat | Literal["learned", "1-alpha"] = 1.0
+    """Multiplies the weights at each inner step: a number, `learned`, or for `metasgd` `1-alpha`."""
     geometry: Literal["stiefel", "euclidean"] = "stiefel"
+    """`stiefel` projects the head's gradient onto the manifold of orthonormal columns."""
     retract: bool = False
+    """Also returns the head to that manifold after every inner step."""
     second_order: bool = True
+    """Differentiates through the inner gradients."""
     head_start: Literal["class_means", "learned"] = "class_means"
+    """Starts each task's head from its class means, or from meta-learned weights."""
     backend: Literal["auto", "reference", "torch", "triton"] = "auto"
+    """Which kernels run the head. One that is named runs, or the command stops."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

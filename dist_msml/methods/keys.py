@@ -16,6 +16,7 @@ class OptionSettings(MethodSettings):
     """For a method that types no settings of its own."""
 
     options: dict[str, Any] = {}  # noqa: RUF012
+    """Untyped settings of your own method."""
 
 
 class FeatureOptionSettings(OptionSettings, TransformSettings):

@@ -16,8 +16,11 @@ from dist_msml.methods.heads import Head, Scores, closeness, lengths
 class LaplacianShotSettings(BDCSPNSettings):
     pseudo_labels: PositiveInt | None = None
     neighbours: PositiveInt = 2
+    """How many nearest queries each query is tied to."""
     laplacian_weight: NonNegativeFloat = 0.7
+    """The strength of those ties."""
     steps: NonNegativeInt = 20
+    """The rounds of updating the labels."""
 
 
 class LaplacianShot(Head):

@@ -15,7 +15,9 @@ from dist_msml.methods.heads import Head, Scores, UnitSettings
 
 class LogisticSettings(UnitSettings):
     C: PositiveFloat = 1.0
+    """The inverse strength of the L2 penalty."""
     steps: PositiveInt = 100
+    """The steps of accelerated gradient descent."""
 
 
 class Logistic(Head):

@@ -20,9 +20,12 @@ from dist_msml.settings import Settings
 
 class MatchingSettings(TransformSettings):
     context: bool = True
+    """Full context embeddings."""
     reads: PositiveInt = 5
+    """How often a query's LSTM reads the support set."""
     #: None takes each query's own length.
     sharpness: PositiveFloat | None = 10.0
+    """The first value of the learned scale of the logits. `None` takes each query's own length."""
 
 
 class FullContext(nn.Module):

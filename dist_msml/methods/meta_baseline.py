@@ -19,6 +19,7 @@ from dist_msml.settings import Settings
 
 class MetaBaselineSettings(TransformSettings):
     sharpness: PositiveFloat = 10.0
+    """The first value of the learned scale of the logits."""
 
 
 class MetaBaseline(FeatureMethod):

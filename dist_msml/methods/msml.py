@@ -23,6 +23,7 @@ from msml_kernels import adapt_head, head_backend
 
 class MSMLSettings(InnerLoopSettings):
     use_queries: bool = False
+    """The inner loop also learns from the unlabelled queries, which is transductive."""
 
     @model_validator(mode="after")
     def _plain_steps(self) -> Self:

@@ -31,7 +31,9 @@ ADAM: dict[str, Any] = {
 
 class MTLSettings(TransformSettings):
     steps: PositiveInt = 50
+    """The head's inner steps."""
     step_size: PositiveFloat = 0.01
+    """Their learning rate."""
 
 
 class MTL(FeatureMethod):

@@ -19,6 +19,7 @@ from dist_msml.settings import Settings
 
 class ProtoNetSettings(TransformSettings):
     metric: Literal["cosine", "euclidean"] = "cosine"
+    """How a query is compared with a class's mean."""
 
 
 class ProtoNet(FeatureMethod):

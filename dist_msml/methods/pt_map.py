@@ -16,10 +16,15 @@ from dist_msml.methods.soft_kmeans import soft_means
 class PTMAPSettings(UnitSettings):
     feature_power: PositiveFloat | None = 0.5
     centre_task: bool = True
+    """Centres the support and the queries, each on its own mean."""
     steps: NonNegativeInt = 20
+    """How often the class means are updated."""
     lr: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """How far they move each time."""
     temperature: PositiveFloat = 10.0
+    """Multiplies the scores, so a higher one makes the probabilities sharper."""
     sinkhorn_steps: PositiveInt = 30
+    """Sinkhorn's iterations in each update."""
 
 
 class PTMAP(Head):

@@ -18,7 +18,9 @@ from dist_msml.settings import Settings
 
 class R2D2Settings(TransformSettings):
     ridge: PositiveFloat = 50.0
+    """The first value of the learned ridge penalty."""
     sharpness: PositiveFloat = 10.0
+    """The first value of the learned scale of the logits."""
 
 
 class R2D2(FeatureMethod):

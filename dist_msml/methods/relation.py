@@ -19,7 +19,9 @@ from dist_msml.settings import MethodSettings, Settings
 
 class RelationSettings(MethodSettings):
     width: PositiveInt = 64
+    """The relation module's channels."""
     hidden: PositiveInt = 8
+    """Its hidden units."""
 
 
 class RelationNetwork(FeatureMethod):

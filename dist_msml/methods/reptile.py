@@ -28,11 +28,18 @@ BETA2, EPSILON = 0.999, 1e-5
 
 class ReptileSettings(MethodSettings):
     steps: PositiveInt = 50
+    """The fine-tuning steps when scoring."""
     step_size: PositiveFloat = 1e-3
+    """The inner learning rate."""
     inner_optimizer: Literal["adam", "sgd"] = "adam"
+    """`adam` has no momentum."""
     train_steps: PositiveInt = 8
+    """The inner steps in training."""
     train_batch: PositiveInt = 10
+    """The images in each of those, from a task's support and queries alike."""
     outer_step_size: PositiveFloat = 1.0
+    """The outer learning rate, which follows `train.schedule`. It replaces `train.lr`, `train.optimizer` and
+    `train.weight_decay`."""
 
 
 class Step(NamedTuple):

@@ -20,7 +20,9 @@ from dist_msml.methods.heads import (
 
 class SimpleShotSettings(CentredSettings):
     metric: Literal["euclidean", "cosine"] = "euclidean"
+    """How a query is compared with a class's mean."""
     temperature: PositiveFloat = 10.0
+    """Multiplies the scores, so a higher one makes the probabilities sharper."""
 
 
 class SimpleShot(Head):

@@ -14,7 +14,9 @@ from dist_msml.methods.heads import CentredSettings, Head, Scores, closeness, pr
 
 class SoftKMeansSettings(CentredSettings):
     steps: NonNegativeInt = 10
+    """How often the class means are updated."""
     temperature: PositiveFloat = 10.0
+    """Multiplies the scores, so a higher one makes the probabilities sharper."""
 
 
 class SoftKMeans(Head):

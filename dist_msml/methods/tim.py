@@ -19,9 +19,13 @@ TINY = 1e-12  # keeps the logarithm of a probability finite
 class TIMSettings(FineTuningSettings):
     temperature: PositiveFloat = 15.0
     metric: Literal["euclidean", "cosine"] = "euclidean"
+    """How a query is compared with a class's vector."""
     support_weight: NonNegativeFloat = 0.1
+    """The weight of the support set's cross-entropy."""
     marginal_weight: NonNegativeFloat = 1.0
+    """The weight of the entropy of the queries' mean prediction."""
     conditional_weight: NonNegativeFloat = 0.1
+    """The weight of the mean entropy of each query's prediction."""
 
 
 class TIM(Head):

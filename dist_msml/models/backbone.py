@@ -47,7 +47,7 @@ class Backbone(nn.Module):
         mirror: bool = False,
     ) -> None:
         super().__init__()
-        #: Whether, under stored statistics, an image's features are averaged with its mirror image's.
+        #: Whether, under running statistics, an image's features are averaged with its flipped copy's.
         self.mirror = mirror
         #: Where the weights come from, if they were trained elsewhere.
         self.outside_data = outside_data

@@ -58,23 +58,23 @@ def tabulate_comparison(rows: Sequence[Row]) -> Table:
     return table
 
 
-def _figures(outcome: Outcome) -> dict[str, float]:
-    figures: dict[str, float] = {}
+def _metrics(outcome: Outcome) -> dict[str, float]:
+    metrics: dict[str, float] = {}
     if (by_seed := outcome.by_seed) is not None:
-        figures |= {"accuracy": float(by_seed.mean()), "ci95": ci95(by_seed.mean(0))}
+        metrics |= {"accuracy": float(by_seed.mean()), "ci95": ci95(by_seed.mean(0))}
         if len(by_seed) > 1:
-            figures["seed_sd"] = float(by_seed.mean(1).std(ddof=1))
+            metrics["seed_sd"] = float(by_seed.mean(1).std(ddof=1))
     if outcome.gains is not None:
-        figures |= {"difference": float(outcome.gains.mean()), "difference_ci95": ci95(outcome.gains)}
-    return figures
+        metrics |= {"difference": float(outcome.gains.mean()), "difference_ci95": ci95(outcome.gains)}
+    return metrics
 
 
 def _texts(outcome: Outcome) -> list[str]:
-    figures, paper = _figures(outcome), outcome.published
+    metrics, paper = _metrics(outcome), outcome.published
     return [
-        interval(figures["accuracy"], figures["ci95"]) if "accuracy" in figures else "failed",
-        f"{figures['seed_sd']:.2f}" if "seed_sd" in figures else "",
-        interval(figures["difference"], figures["difference_ci95"], "+") if "difference" in figures else "",
+        interval(metrics["accuracy"], metrics["ci95"]) if "accuracy" in metrics else "failed",
+        f"{metrics['seed_sd']:.2f}" if "seed_sd" in metrics else "",
+        interval(metrics["difference"], metrics["difference_ci95"], "+") if "difference" in metrics else "",
         f"{paper.accuracy:.1f} ({paper.backbone})" if paper else "",
     ]
 
@@ -155,7 +155,7 @@ def to_csv(rows: Sequence[Row]) -> str:
     writer.writeheader()
     for row in rows:
         for column, outcome in row.outcomes.items():
-            line = _line(row, column, outcome) | {key: round(v, 4) for key, v in _figures(outcome).items()}
+            line = _line(row, column, outcome) | {key: round(v, 4) for key, v in _metrics(outcome).items()}
             writer.writerow({key: label_cell(v) if isinstance(v, str) else v for key, v in line.items()})
     return file.getvalue()
 

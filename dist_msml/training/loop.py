@@ -48,7 +48,7 @@ class Loop:
         with self.job.world.progress(progress.phase, phase.steps, "step", progress.step) as bar:
             for parts in phase.batches(progress.step):
                 self.job.stop.check()
-                rate = self.engine.scale_rates(phase.rate_factor(progress.step))
+                rate = self.engine.scale_learning_rates(phase.learning_rate_factor(progress.step))
                 self.totals += self.engine.step(parts)
                 progress.step += 1
                 progress.unlogged += 1

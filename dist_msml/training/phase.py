@@ -25,7 +25,7 @@ class Phase(ABC):
         """This rank's parts of every step after `start`."""
 
     @abstractmethod
-    def rate_factor(self, step: int) -> float:
+    def learning_rate_factor(self, step: int) -> float:
         """The learning rates of the step that follows `step` steps, over their first values."""
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Phase(ABC):
 
 
 def scheduled(schedule: ScheduleSettings, step: int, steps: int, unit: int = 1) -> float:
-    """The rate factor after `step` of `steps` steps. The schedule counts in periods of `unit` steps."""
+    """The learning rate's factor after `step` of `steps` steps. The schedule's periods have `unit` steps."""
     warm = min(1.0, (step + 1) / (schedule.warmup * unit + 1))
     if schedule.schedule == "step":
         return warm * schedule.decay ** (step // (schedule.decay_every * unit))

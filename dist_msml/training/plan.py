@@ -57,7 +57,7 @@ class Plan:
         return not self.has_features and backbone.has_statistics and backbone.norm == "frozen"
 
     @property
-    def transfer_split(self) -> str | None:
+    def probe_split(self) -> str | None:
         if not (self.pretrains and self.settings.pretrain.transfer_check):
             return None
         if "val" in self.settings.data.training_splits:

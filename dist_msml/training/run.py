@@ -53,9 +53,7 @@ def train_in_folder(settings: Settings) -> tuple[dict[str, Any], RunFolder]:
             StopRequest(world),
         )
         results = world.from_leader(lambda: read_json(folder.results) if folder.results.exists() else None)
-        if results:
-            world.say(f"The run in {folder.path} has finished already.")
-        else:
+        if not (already := bool(results)):
             _keep_precision(job)
             world.from_leader(lambda: _open_records(job))
             try:
@@ -66,8 +64,14 @@ def train_in_folder(settings: Settings) -> tuple[dict[str, Any], RunFolder]:
                     job.tracker.finish(
                         "finished" if results else "stopped" if job.stop.received else "failed"
                     )
-        world.say(f"{headline(results)}\nResults: {folder.results}")
+        assert results
+        world.say(closing_words(results, folder, already))
         return results, folder
+
+
+def closing_words(results: dict[str, Any], folder: RunFolder, already: bool) -> str:
+    again = f"The run in {folder.path} has finished already.\n" * already
+    return f"{again}{headline(results)}\nResults: {folder.results}"
 
 
 def _keep_precision(job: Job) -> None:
@@ -150,7 +154,7 @@ class _Run:
         self.progress.provenance.classes = sorted({*self.progress.provenance.classes, *self.plan.classes})
 
     def _linear_probe(self) -> None:
-        if not (split := self.plan.transfer_split):
+        if not (split := self.plan.probe_split):
             return
         data, job = self.settings.data, self.job
         pool = Pool(job.dataset, [split], data, data.scoring_budget, self.world.device)

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from dist_msml import cli
 from dist_msml.cli import COMMANDS, main
 from tests.support import ROOT, TINY, assert_same_weights, metrics, run_command, tiny_run
 
@@ -72,7 +73,7 @@ def test_training_through_triton_follows_the_reference_step_for_step(tmp_path, s
 def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
-    parts = ["setup.py", "pyproject.toml", "README.md", "dist_msml", "kernels", "configs"]
+    parts = ["setup.py", "pyproject.toml", "README.md", "dist_msml", "kernels", "configs", "launch"]
     run_command(["cp", "-RP", *parts, source], cwd=ROOT)
     run_command([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
     (wheel,) = tmp_path.glob("*.whl")
@@ -85,3 +86,31 @@ def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
     )
     assert done.stdout.count(str(site)) == 2
     assert len(list(tmp_path.glob("runs/demo-*/results.json"))) == 1
+    command = [sys.executable, "-c", script, "scripts"]
+    run_command(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    for folder in ("launch", "configs/sweeps"):
+        run_command(["diff", "-r", ROOT / folder, tmp_path / folder])
+    assert os.access(tmp_path / "launch/torchrun.sh", os.X_OK)
+    assert (site / "dist_msml/reporting/mistakes.html").is_file()
+
+
+def test_scripts_keeps_a_script_that_was_edited(tmp_path):
+    cli.main(["scripts", str(tmp_path)])
+    (edited := tmp_path / "launch/one_node.sbatch").write_text("mine")
+    with pytest.raises(SystemExit, match="may hold your changes"):
+        cli.main(["scripts", str(tmp_path)])
+    assert edited.read_text() == "mine"
+
+
+def test_a_finished_run_answers_without_torch_until_something_changes(tmp_path, capsys):
+    words = ["train", *TINY, "pretrain.epochs=0", f"run.dir={tmp_path}"]
+    cli.main(words)
+    last_lines = capsys.readouterr().err.splitlines()[-2:]
+    script = "import sys, dist_msml.cli as c; c.main(); print('torch' in sys.modules)"
+    done = run_command([sys.executable, "-c", script, *words])
+    assert (done.stdout, done.stderr.splitlines()[-2:]) == ("False\n", last_lines)
+    (tmp_path / "results.json").unlink()
+    cli.main(words)
+    assert "finished already" not in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="other settings"):
+        cli.main([*words, "seed=1"])

@@ -65,7 +65,7 @@ def trained(case, fuse=False, graph=False, change=lambda phase: None):
     losses = []
     with load.world.arithmetic():
         for factor, parts in zip((0.1, 0.2, 0.05, 0.1, 0.01), phase.batches(0), strict=False):
-            engine.scale_rates(factor)
+            engine.scale_learning_rates(factor)
             losses.append(engine.step(parts)[0])
     return torch.stack(losses), weights() - start
 
@@ -104,7 +104,7 @@ def test_a_replay_that_computes_something_else_is_not_used(monkeypatch, capsys):
 
 
 def test_a_replay_at_another_learning_rate_is_not_used(monkeypatch, capsys):
-    monkeypatch.setattr(Compiled, "scale_rates", DataParallel.scale_rates)
+    monkeypatch.setattr(Compiled, "scale_learning_rates", DataParallel.scale_learning_rates)
     assert_same(trained(CASES["stiefel-head"], graph=True), trained(CASES["stiefel-head"]))
     assert "without a CUDA graph: the length of the update differs" in capsys.readouterr().err
 

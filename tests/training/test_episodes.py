@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dist_msml.core.streams import Stream, choose, uniforms
 from dist_msml.core.world import World
-from dist_msml.data.augment import DRAWS, Transform, turn
+from dist_msml.data.augment import DRAWS, Transform, rotate
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.episodes import Episodes
 from dist_msml.data.pool import Pool
@@ -153,7 +153,7 @@ def test_a_class_is_turned_as_one_whatever_the_batch():
     assert set(turns.ravel()) == {1, 2, 3} and (turns[:, 0] != turns[:, 2]).any()
     assert np.array_equal(episodes.turns([7], labels[7:8]), turns[7:8])
     images = torch.randint(256, (2, 20, 5, 5, 3), dtype=torch.uint8)
-    turned = turn(images, turns[:2])
+    turned = rotate(images, turns[:2])
     for place in np.ndindex(2, 20):
         assert np.array_equal(turned[place], np.rot90(images[place].numpy(), turns[place]))
 

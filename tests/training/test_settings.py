@@ -1,10 +1,14 @@
 import pytest
+import yaml
+from jsonschema import Draft202012Validator
 
 from dist_msml.core.errors import UserError
+from dist_msml.keys import reference_page
 from dist_msml.methods import METHODS, resolve
 from dist_msml.settings import recipes
 from dist_msml.settings.identity import differences, fingerprint
 from dist_msml.settings.recipes import recipe_names, to_yaml
+from dist_msml.settings.reference import json_schema, keys_of
 from dist_msml.settings.values import known_keys
 from tests.support import ROOT
 
@@ -116,15 +120,19 @@ def test_validation_classes_cannot_be_both_trained_on_and_scored():
         load_settings("msml_paper_1shot", ["eval.split=val"])
 
 
-def test_the_manual_lists_every_setting():
-    page = "".join(
-        (ROOT / "docs" / name).read_text() for name in ("settings.md", "heads.md", "meta-trained.md")
-    )
-    shared = {key.replace("pretrain.", "train.") for key in known_keys() if ".augment." in key}
-    own = [key for kind in METHODS.values() for key in known_keys(kind.settings_type, "method.")]
-    missing = [key for key in [*known_keys(), *own] if f"`{key}`" not in page and ".augment." not in key]
-    missing += [key for key in shared if f"`{key.rpartition('.')[2]}`" not in page]
-    assert not missing
+def test_every_key_is_described_and_the_reference_page_is_current():
+    own = [key for kind in METHODS.values() for key in keys_of(kind.settings_type, "method.")]
+    assert {key.name for key in keys_of()} == set(known_keys())
+    assert not [key.name for key in [*keys_of(), *own] if not key.meaning or key.meaning.startswith("One of")]
+    assert (ROOT / "docs/keys.md").read_text() == "\n\n".join(reference_page()) + "\n"
+
+
+def test_the_schema_accepts_every_recipe_and_finds_mistakes():
+    schema = Draft202012Validator(json_schema({name: kind.settings_type for name, kind in METHODS.items()}))
+    for recipe in (ROOT / "configs").glob("*.yaml"):
+        schema.validate(yaml.safe_load(recipe.read_bytes()))
+    for mistake in {"episode": {"shot": 5}}, {"precision": "fp16"}, {"method": {"geometry": "flat"}}:
+        assert not schema.is_valid(mistake)
 
 
 @pytest.mark.parametrize(

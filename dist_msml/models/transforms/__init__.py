@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any, Self
 
-from pydantic import create_model, model_validator
+from pydantic import Field, create_model, model_validator
 from torch import Tensor, nn
 
 from dist_msml.models.transforms.base import FeatureTransform
@@ -16,7 +16,9 @@ from dist_msml.settings import MethodSettings
 #: In the order in which they act.
 TRANSFORMS: tuple[type[FeatureTransform], ...] = (Whitening, Power, Centring, Length, Limit)
 
-_FIELDS: dict[str, Any] = {kind.key: kind.setting for kind in TRANSFORMS}
+_FIELDS: dict[str, Any] = {
+    kind.key: (kind.setting[0], Field(kind.setting[1], description=kind.summary)) for kind in TRANSFORMS
+}
 
 
 class TransformSettings(create_model("TransformKeys", __base__=MethodSettings, **_FIELDS)):  # type: ignore[misc]

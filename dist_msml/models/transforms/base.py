@@ -11,6 +11,8 @@ class FeatureTransform(nn.Module):
     #: Its key under `method.`, and that key's type and default. A false value switches it off.
     key: ClassVar[str]
     setting: ClassVar[tuple[Any, Any]]
+    #: What the key does, for the reference.
+    summary: ClassVar[str]
     #: Whether it has `fit`.
     fitted: ClassVar[bool] = False
 

@@ -8,6 +8,7 @@ from dist_msml.models.transforms.base import FeatureTransform
 
 class Centring(FeatureTransform):
     key, setting, fitted = "centre", (bool, False), True
+    summary = "Subtracts the mean feature of the base classes."
     mean: Tensor
 
     def __init__(self, features: int, value: bool) -> None:

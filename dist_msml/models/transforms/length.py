@@ -12,6 +12,7 @@ from dist_msml.models.transforms.base import FeatureTransform
 
 class Length(FeatureTransform):
     key, setting = "feature_length", (PositiveFloat | None, None)
+    summary = "Scales features to a learned length that starts at this."
 
     def __init__(self, features: int, value: float) -> None:
         super().__init__(features, value)
@@ -23,6 +24,7 @@ class Length(FeatureTransform):
 
 class Limit(FeatureTransform):
     key, setting = "feature_limit", (PositiveFloat | None, None)
+    summary = "In place of `method.feature_length`, shortens features that are longer than this."
 
     def __init__(self, features: int, value: float) -> None:
         super().__init__(features, value)

@@ -11,6 +11,7 @@ from dist_msml.models.transforms.base import FeatureTransform
 
 class Power(FeatureTransform):
     key, setting = "feature_power", (PositiveFloat | None, None)
+    summary = "Raises each feature's size to a learned power that starts at this, and keeps its sign."
 
     def __init__(self, features: int, value: float) -> None:
         super().__init__(features, value)

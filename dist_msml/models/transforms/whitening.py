@@ -18,6 +18,7 @@ class Whitening(FeatureTransform):
     """Within-class covariance normalisation. Until it is fitted, it changes only the features' length."""
 
     key, setting, fitted = "whiten", (bool, False), True
+    summary = "Centres unit-length features, and damps the directions in which a base class varies."
     centre: Tensor
     matrix: Tensor
 

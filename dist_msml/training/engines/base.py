@@ -57,12 +57,12 @@ class Engine(ABC):
         optimizers = [optimizer for optimizer in (update.optimizer, update.whole) if optimizer]
         self._rates = [(optimizer, [g["lr"] for g in optimizer.param_groups]) for optimizer in optimizers]
 
-    def scale_rates(self, factor: float) -> float:
+    def scale_learning_rates(self, factor: float) -> float:
         """Set every learning rate to `factor` times its first value, and return the first group's."""
-        self._set_rates(factor)
+        self._set_learning_rates(factor)
         return float(self._rates[0][0].param_groups[0]["lr"])
 
-    def _set_rates(self, factor: float | Tensor) -> None:
+    def _set_learning_rates(self, factor: float | Tensor) -> None:
         for optimizer, rates in self._rates:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * factor

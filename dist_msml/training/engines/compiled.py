@@ -40,9 +40,9 @@ class Compiled(DataParallel):
         self.factor = torch.ones((), device=world.device)
         self.chosen: Step | None = None
 
-    def scale_rates(self, factor: float) -> float:
+    def scale_learning_rates(self, factor: float) -> float:
         self.factor.fill_(factor)
-        return super().scale_rates(factor)
+        return super().scale_learning_rates(factor)
 
     def step(self, parts: Iterable[Part]) -> Tensor:
         parts = list(parts)
@@ -81,7 +81,7 @@ class Compiled(DataParallel):
     def _recordable_step(self, parts: Sequence[Part]) -> Tensor:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         before = [dict(group) for group in groups]
-        self._set_rates(self.factor)
+        self._set_learning_rates(self.factor)
         for group in groups:
             if "capturable" in group:
                 group["capturable"] = True

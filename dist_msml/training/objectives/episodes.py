@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from dist_msml.core.streams import Stream, uniforms
 from dist_msml.core.world import World
-from dist_msml.data.augment import DRAWS, PLAIN, turn
+from dist_msml.data.augment import DRAWS, PLAIN, rotate
 from dist_msml.data.episodes import Draw, Episodes
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.data.tasks import Tasks
@@ -92,7 +92,7 @@ class MetaTraining(Phase):
             group["params"] = [p for p in group["params"] if p not in set(filters)]
         return plain, Muon(filters, rate, self.world, keep_scale=True)
 
-    def rate_factor(self, step: int) -> float:
+    def learning_rate_factor(self, step: int) -> float:
         return scheduled(self.settings, step, self.steps)
 
     def name_metrics(self, metrics: list[float]) -> dict[str, float]:
@@ -152,7 +152,7 @@ class MetaTraining(Phase):
         tasks, draw, deal, _ = piece
         own: Any = deal.own if deal else np.concatenate
         if self.settings.turn_classes and not self.runner.on_features:
-            inputs = turn(inputs, own(self.episodes.turns(tasks, draw.labels)))
+            inputs = rotate(inputs, own(self.episodes.turns(tasks, draw.labels)))
         return inputs, self.runner.transform.noise(own(self._draws(piece)))
 
     def _draws(self, piece: Piece) -> np.ndarray:

@@ -7,7 +7,7 @@ import pytest
 from dist_msml.data.writer import write_arrays
 from tests.data.layouts import pictures
 from tests.support import ROOT, TINY, assert_same_weights, metrics, run_command, torchrun
-from tests.training.ranks_main import CASES, train_all
+from tests.cluster.ranks_main import CASES, train_all
 
 
 def with_data(folder):
@@ -25,7 +25,7 @@ def alone(tmp_path_factory):
 @pytest.fixture(scope="module", params=[2, 3])
 def together(request, tmp_path_factory):
     folder = with_data(tmp_path_factory.mktemp("together"))
-    run_command(torchrun(request.param, "-m", "tests.training.ranks_main", folder), cwd=ROOT)
+    run_command(torchrun(request.param, "-m", "tests.cluster.ranks_main", folder), cwd=ROOT)
     return folder
 
 
