@@ -69,7 +69,7 @@ def check_device(world: World, label: str) -> Iterator[Finding]:
     with world.arithmetic():
         checks = list(check(world.device))
     for name, backend, error, passed in checks:
-        yield f"  {name:<28} {backend:<7} relative error {error:.1e}  {_verdict(passed)}", passed
+        yield f"  {name:<30} {backend:<7} relative error {error:.1e}  {_verdict(passed)}", passed
 
 
 def _describe(device: torch.device) -> str:

@@ -54,7 +54,8 @@ def reference_page() -> Iterator[str]:
     yield "# Every key"
     yield (
         "Look up a setting here; [Settings](settings.md) says how to give one. A default holds where the "
-        "recipe is silent.\nThis page is the output of `dist-msml keys --markdown`, which reads the settings' types."
+        "recipe is silent.\n"
+        "This page is the output of `dist-msml keys --markdown`, which reads the settings' types."
     )
     remaining = list(keys_of())
     for heading, starts in SECTIONS.items():

@@ -106,7 +106,7 @@ def _legend(rows: Sequence[Row], budget: int) -> Iterator[str]:
                     * (which.split == "val")
                 )
     if any(outcome.published for row in rows for outcome in row.outcomes.values()):
-        yield "Published figures are on the backbone named with them, so they are no paired comparison."
+        yield "Published accuracies are on the backbone named with them, so they are no paired comparison."
 
 
 def _caveats(row: Row) -> Iterator[str]:

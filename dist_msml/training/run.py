@@ -162,7 +162,7 @@ class _Run:
             self.method.backbone, pool, data, job.stop
         )
         if accuracy is not None:
-            self.world.say(f"Linear probe: {accuracy:.1f}% on unseen {split} classes.")
+            self.world.say(f"Linear probe: {accuracy:.1f}% on the novel {split} classes.")
 
     def _meta_train(self) -> None:
         job, settings = self.job, self.settings

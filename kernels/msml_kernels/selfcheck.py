@@ -58,6 +58,10 @@ def _cases(tasks: int, steps: int) -> Iterator[tuple[str, Callable[..., Tensor],
     yield "adapt_head euclidean", functools.partial(head, geometry="euclidean"), inputs
     for shots in 1, 5:
         inputs = random_tasks(tasks, 5, 5 * shots, queries=75, steps=steps) | random_query_terms(steps)
+        # Queries of no class would tip to one or another by rounding, in the reference too.
+        inputs["query"] = 10 * F.normalize(
+            inputs["query"] + inputs["support"].repeat(1, 15 // shots, 1), dim=2
+        )
         yield f"adapt_head with queries {shots}-shot", head, inputs
     for ways in 5, 20:
         inputs = random_tasks(tasks, ways, ways)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 from dist_msml import doctor
 from msml_kernels import selfcheck
 from tests.cluster.jobs import Job
+from tests.support import run_command
 
 
 def run_doctor(skew=1.0):
@@ -43,3 +45,9 @@ def test_a_wrong_kernel_fails_it(tmp_path):
     failed = [line for line in job.logs[0].with_suffix(".out").read_text().splitlines() if "FAILED" in line]
     assert failed and all("stiefel_project" in line for line in failed)
     assert f"{len(failed)} check(s) failed" in job.output
+
+
+def test_it_passes_at_full_size_without_the_interpreter():
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = run_command([sys.executable, "-m", "dist_msml.doctor", "--device", "cpu"], env=environment)
+    assert done.stdout.endswith("All checks passed.\n")

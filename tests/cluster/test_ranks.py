@@ -5,9 +5,9 @@ import json
 import pytest
 
 from dist_msml.data.writer import write_arrays
+from tests.cluster.ranks_main import CASES, train_all
 from tests.data.layouts import pictures
 from tests.support import ROOT, TINY, assert_same_weights, metrics, run_command, torchrun
-from tests.cluster.ranks_main import CASES, train_all
 
 
 def with_data(folder):
