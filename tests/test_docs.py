@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MOST = {"pretrain.epochs": 1, "train.ways": 5, "train.queries": 2, "train.tasks_per_step": 2}
 MOST_BY_DEFAULT_TOO = {"train.steps": 1, "episode.queries": 2, "eval.episodes": 2, "eval.val_episodes": 2}
 SMALL = {"data.size": 28, "data.resize": 28, "wandb.mode": "disabled"}
+TWO_BLOCKS = {"depth": 2, "init_values": 1.0}  # of a DINOv2 that is never downloaded
 
 
 def shortened(values):
@@ -38,12 +39,10 @@ def shortened(values):
 
 @pytest.fixture(scope="module", autouse=True)
 def _shortened():
-    whole = recipes.from_values
+    whole, create = recipes.from_values, TimmModel._create
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recipes, "from_values", lambda values: whole(shortened(values)))
-        patch.setattr(
-            TimmModel, "_downloaded", lambda own, options: own._create(False, options | {"depth": 2})
-        )
+        patch.setattr(TimmModel, "_create", lambda own, _, options: create(own, False, options | TWO_BLOCKS))
         yield
 
 
