@@ -47,7 +47,7 @@ CHECKS = [
 ]
 EXTRAS = [
     [timing("training", "data")],
-    [timing("commands", "startup usage")],
+    [timing("commands", "startup usage photos")],
     [timing("kernels", "evaluate sizes")],
     [timing("streaming")],
     [timing("heads")],

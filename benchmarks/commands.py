@@ -1,6 +1,6 @@
 """Times every command from its start to its end, on small and large inputs.
 
-python -m benchmarks.commands [startup] [usage] [scale] [--json FILE]
+python -m benchmarks.commands [startup] [usage] [photos] [scale] [--json FILE]
 """
 
 import os
@@ -14,10 +14,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness import Row, compare, run_suites
+from benchmarks.harness import Row, compare, run_suites, seconds
 from benchmarks.processes import command, timed, write_photos
-from dist_msml import load
+from dist_msml import fit_classifier, load
 from dist_msml.data.images import find_images
+from dist_msml.evaluation.runner import TaskRunner
 
 BRIEF = ("pretrain.epochs=0", "train.steps=2", "eval.episodes=100", "eval.val_episodes=20")
 
@@ -56,6 +57,8 @@ def startup(device: torch.device) -> Iterator[Row]:
         yield first_step("nothing decoded yet", folder / "first", *settings)
         yield first_step("a later run", folder / "second", *settings)
         yield first_step("a resume", folder / "second", *settings)
+        for case in ("the demo", "the same, finished already"):
+            yield timed("train", case, "train", f"run.dir={folder / 'demo'}")
 
 
 def usage(device: torch.device) -> Iterator[Row]:
@@ -90,6 +93,26 @@ def python_api(run: Path, support: Path, images: list[Path], device: torch.devic
     return compare("Python API", calls, device, rounds=3)
 
 
+def photos(device: torch.device) -> Iterator[Row]:
+    """`fit` on DINOv2, from reading the folder to writing the page, beside the part of it that embeds."""
+    encode, embedding = TaskRunner.encode, list[float]()
+
+    def timed_encode(runner: TaskRunner, pixels: torch.Tensor) -> torch.Tensor:
+        start = time.perf_counter()
+        features = encode(runner, pixels).cpu()
+        embedding.append(time.perf_counter() - start)
+        return features
+
+    with scratch() as folder, mock.patch.object(TaskRunner, "encode", timed_encode):
+        images, out = write_photos(folder / "photos", 20, 50), folder / "classifier.safetensors"
+        load("dinov2")  # the download and the imports
+        whole = seconds(lambda: fit_classifier(images, out=out, settings=f"device={device.type}"), device)
+        for name, took in ("embedding", sum(embedding)), ("all of fit", whole):
+            yield Row("fit, 1,000 images", name, took * 1e3, 0.0, took / sum(embedding), None, 1)
+        yield timed("predict", "1 image", "predict", out, find_images(images)[0])
+        yield timed("export", "DINOv2-S", "export", out, "--onnx", folder / "classifier.onnx")
+
+
 def scale(device: torch.device) -> Iterator[Row]:
     """The data path, on sets far larger than the memory budget."""
     recipe = Path(__file__).with_name("scale.yaml")
@@ -105,7 +128,7 @@ def scale(device: torch.device) -> Iterator[Row]:
             yield timed("evaluate 10,000 episodes", case, "evaluate", run, "eval.episodes=10000")
 
 
-SUITES = {suite.__name__: suite for suite in (startup, usage, scale)}
+SUITES = {suite.__name__: suite for suite in (startup, usage, photos, scale)}
 
 if __name__ == "__main__":
     run_suites(SUITES, __doc__)

@@ -113,7 +113,12 @@ def race(name: str, rival: Rival, tasks: tuple[Tensor, Tensor, Tensor]) -> Itera
     for _ in range(ROUNDS):
         ours.append(cpu_seconds(lambda: [head.classify(x, y, q, WAYS, [1]) for x, y, q in batches]))
         scaled.append(cpu_seconds(theirs) * EPISODES / rival.episodes)
-    for who, times in (("ours", ours), (f"easyfsl, from {rival.episodes} episodes", scaled)):
+    times_of = {"ours": ours, f"easyfsl, from {rival.episodes} episodes": scaled}
+    if name == "tim":  # what one would use in its place
+        loop = build_head("msml", FEATURES, steps=20, step_size=0.03, use_queries=True)
+        work = lambda: [loop.classify(x, y, q, WAYS, [20]) for x, y, q in batches]  # noqa: E731
+        times_of["msml with queries"] = [cpu_seconds(work) for _ in range(ROUNDS)]
+    for who, times in times_of.items():
         median = statistics.median(times)
         ratio = statistics.median(own / base for own, base in zip(times, ours, strict=True))
         low, _, high = statistics.quantiles(times, method="inclusive")
