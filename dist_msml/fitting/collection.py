@@ -44,8 +44,8 @@ def items_of(classifier: Classifier) -> list[Item]:
     names = fit.names if fit else [f"earlier image {place}" for place in range(len(labels))]
     hashes = fit.tensors["hashes"].tolist() if fit else [(0, 0, False)] * len(labels)
     return [
-        Item(label, name, *own, row)
-        for label, name, own, row in zip(labels, names, hashes, support, strict=True)
+        Item(label, name, own, fingerprint, bool(seen), row)
+        for label, name, (own, fingerprint, seen), row in zip(labels, names, hashes, support, strict=True)
     ]
 
 

@@ -31,7 +31,7 @@ def estimate(
             "balanced_accuracy": _rounded(np.mean([recall for recall in recalls if recall is not None])),
             "interval": [math.floor(100 * low), min(100, math.ceil(100 * high))],
         }
-    if not speaks_for_all(np.count_nonzero(tried), len(classes)):
+    if not speaks_for_all(int(np.count_nonzero(tried)), len(classes)):
         found["balanced_accuracy"] = None
     return found | {
         "recall": {str(label): _rounded(recall) for label, recall in zip(classes, recalls, strict=True)},
