@@ -8,5 +8,5 @@ data:
   mean: [0.507, 0.487, 0.441]
   std: [0.267, 0.256, 0.276]
 pretrain:
-  epochs: 40
+  epochs: 22
   scale: 0.8  # 32 pixels

@@ -5,7 +5,7 @@ data:
   resize: 64
   mean: [0.471, 0.450, 0.404]
   std: [0.275, 0.267, 0.282]
-model: {backbone: wrn-16-4-1024, mirror: true}
+model: {backbone: wrn-10-4-1024, mirror: true}
 method:
   steps: 20
   step_size: 0.03
@@ -15,7 +15,7 @@ method:
   feature_power: 0.5
   centre: true
 pretrain:
-  epochs: 19
+  epochs: 21
   ghost_batch: 16
   scale: 0.72  # 40 pixels
   muon_lr: 0.03

@@ -19,7 +19,6 @@ class Stream(IntEnum):
     ROTATIONS = 7
     RELATED = 8
     ONE_CLASS = 9
-    PRETRAIN_ROTATIONS = 10
 
 
 def uniforms(seed: int, stream: Stream, indices: Sequence[int], *shape: int) -> np.ndarray:

@@ -188,9 +188,6 @@ class PretrainSettings(ScheduleSettings):
     classifier: Literal["linear", "cosine"] = "linear"
     """`cosine` scores a class by ten times the cosine to its vector."""
     augment: AugmentSettings = AugmentSettings()
-    turned: Fraction = 0.0
-    """The share of images that are rotated by 1 to 3 quarter turns. Each rotation of a class is a class of
-    its own."""
     transfer_check: bool = True
     """Fits a linear probe on novel classes afterwards, and reports its accuracy."""
     objectives: dict[str, NonNegativeFloat] = {"classes": 1.0}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dist_msml.core.errors import UserError
 from dist_msml.core.streams import Stream, choose, uniforms
 from dist_msml.core.world import World
-from dist_msml.data.augment import DRAWS, ROTATIONS, Transform, dropout_keys, rotate
+from dist_msml.data.augment import DRAWS, Transform, dropout_keys
 from dist_msml.data.pool import Pool, to_device
 from dist_msml.methods.base import fastest_update
 from dist_msml.models.backbone import Backbone
@@ -64,11 +64,10 @@ class Pretraining(Phase):
         self.labels = np.repeat(np.arange(len(pool.counts)), pool.counts)
         self.transform = Transform(data, world.device, settings.augment, settings.side(data))
         features = pretraining_features(backbone, settings, data)
-        classes = len(pool.counts) * (ROTATIONS if settings.turned else 1)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed + 1)
             self.objectives = {
-                name: OBJECTIVES[name](features, classes, settings).to(world.device)
+                name: OBJECTIVES[name](features, len(pool.counts), settings).to(world.device)
                 for name, weight in settings.objectives.items()
                 if weight
             }
@@ -113,19 +112,12 @@ class Pretraining(Phase):
         wanted, again = tee(rows[mine] for rows in self._rows(start))
         for step, (images, rows) in enumerate(zip(self.pool.stream(wanted), again, strict=True), start):
             draws = uniforms(self.seed, Stream.PRETRAIN_NOISE, [step], self.batch, DRAWS)[0, mine]
-            turns = self._turns(step)[mine]
-            images, noise = rotate(images, turns), self.transform.noise(draws)
-            labels = to_device(self.labels[rows] + len(self.pool.counts) * turns, self.world.device)
+            noise, labels = self.transform.noise(draws), to_device(self.labels[rows], self.world.device)
             parts = map(slice, cuts[:-1], cuts[1:])
             yield [
                 PurePart(self._metrics, images[part], labels[part], noise[part], groups=groups)
                 for part, groups in zip(parts, sizes, strict=True)
             ]
-
-    def _turns(self, step: int) -> np.ndarray:
-        """Each image's quarter turns. A turned image belongs to another class than an upright one."""
-        chance, which = uniforms(self.seed, Stream.PRETRAIN_ROTATIONS, [step], 2, self.batch)[0]
-        return (chance < self.settings.turned) * (1 + (which * (ROTATIONS - 1)).astype(int))
 
     def _passes(self) -> list[list[range]]:
         """For each of this rank's forward passes, the places in the batch of each of its groups."""

@@ -86,7 +86,6 @@ pretrain:
     rotate: 10.0
     shift: 0.04
     colour: 0.0
-  turned: 0.0
   transfer_check: false
   objectives:
     classes: 1.0
