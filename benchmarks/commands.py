@@ -3,6 +3,7 @@
 python -m benchmarks.commands [startup] [usage] [photos] [scale] [--json FILE]
 """
 
+import importlib
 import os
 import subprocess
 import tempfile
@@ -105,7 +106,9 @@ def photos(device: torch.device) -> Iterator[Row]:
 
     with scratch() as folder, mock.patch.object(TaskRunner, "encode", timed_encode):
         images, out = write_photos(folder / "photos", 20, 50), folder / "classifier.safetensors"
-        load("dinov2")  # the download and the imports
+        yield timed("fit", "10 images", "fit", write_photos(folder / "few", 2, 5), "--out", out)
+        for module in ("timm", "dist_msml.fitting.procedure", "dist_msml.reporting.mistakes"):
+            importlib.import_module(module)
         whole = seconds(lambda: fit_classifier(images, out=out, settings=f"device={device.type}"), device)
         for name, took in ("embedding", sum(embedding)), ("all of fit", whole):
             yield Row("fit, 1,000 images", name, took * 1e3, 0.0, took / sum(embedding), None, 1)

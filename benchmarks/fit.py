@@ -11,6 +11,7 @@ import argparse
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from benchmarks.harness import environment
+from dist_msml.core.errors import UserError
 from dist_msml.core.process import tune_process
 from dist_msml.data.blobs import Blob
 from dist_msml.data.dataset import open_dataset
@@ -85,6 +87,7 @@ def score(learner: Learner, labelled: list[Item], fresh: list[Item], unknown: li
     if interval := classifier.estimate["interval"]:
         low, high = interval
         scores |= {"covered": 100 * (low <= round(float(right @ alike), 2) <= high), "width": high - low}
+    with suppress(UserError):  # too few images for a threshold
         scores["known kept"] = 100 * float((logits.amax(1) >= classifier.threshold()).float() @ alike)
         scores["unknown caught"] = 100 * float((strange.amax(1) < classifier.threshold()).float().mean())
     seen, new = (F.normalize(part[:, : learner.method.backbone.features]) for part in (seen, new))
@@ -118,15 +121,17 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="sklearn")
     print(f"| data, images a class | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
     rows = []
+    overrides, learner = [word for word in options.words if "=" in word], None
     for path in (Path(word) for word in options.words if "=" not in word):
-        overrides = [word for word in options.words if "=" in word]
-        learner, classes, _ = open_start(options.start, some_classes(path, options.split), overrides, False)
+        classes = some_classes(path, options.split)
+        learner = learner or open_start(options.start, classes, overrides, trust_code=False)[0]
         items = gather(learner, classes, [])
         for shots, uneven in ((shots, uneven) for shots in (1, 5, 20) for uneven in (False, True)):
             rows.append(
                 summary([score(learner, *draw) for draw in draws(items, shots, uneven, options.draws)])
             )
             print(line(f"{path.name}, {shots}{', uneven' * uneven}", rows[-1]), flush=True)
+    assert learner
     print(line("mean", {key: float(np.mean([row[key] for row in rows if key in row])) for key in COLUMNS}))
     print(
         "", ", ".join(f"{key} {value}" for key, value in environment(learner.world.device).items()), sep="\n"

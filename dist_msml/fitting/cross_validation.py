@@ -21,6 +21,7 @@ POWERS = (0.5, 1.0)  # for features that are never negative
 DOUBT = 2.0  # nats by which another choice must beat the default
 SCALES = torch.logspace(-1, 2.2, 41)  # inverse temperatures
 USUAL_SCALE = 12.0
+ONE_SHOT_SCALE = 19.0  # where no image can be held out
 CAUTION = 0.95  # a choice looks better on the images that made it than it is
 KEPT = 0.95  # of the images of known classes, by `predict --unknown`
 FEWEST = 8  # held-out images for that threshold
@@ -112,6 +113,8 @@ class CrossValidation:
 
     def _best(self, losses: Tensor) -> tuple[int, float]:
         """The choice and its scale. Priors decide where the images say little, as when none is misjudged."""
+        if not losses.any():
+            return 0, ONE_SHOT_SCALE
         above = (SCALES / USUAL_SCALE).log()
         losses = losses + torch.where(above > 0, 2, 1) * (2 * above.square()).log1p()
         evidence = (-losses).logsumexp(1)

@@ -40,13 +40,20 @@ def colours(count: int) -> list[str]:
 
 
 def curves(
-    lines: Sequence[tuple[str, Points]], x: str, y: str, log_x: bool = False, log_y: bool = False
+    lines: Sequence[tuple[str, Points]],
+    x: str,
+    y: str,
+    log_x: bool = False,
+    log_y: bool = False,
+    labels: Sequence[str] = (),
 ) -> str:
     """A line for each (colour, points)."""
     svg = io.StringIO()
     with _axes(svg, x, y, (4.6, 3.1)) as axes:
         for colour, points in lines:
             axes.plot(*zip(*points, strict=True), color=colour, marker="o" if len(points) < 25 else None)
+        if labels:
+            axes.legend(labels, frameon=False)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         if log_x:
             steps = {step for _, points in lines for step, _ in points}
