@@ -1,6 +1,6 @@
 """The manual's commands and Python examples run, shortened, on generated glyphs. Its links lead somewhere.
 
-Blocks marked `bash`, `console` or `python` are run. Those marked `sh` need a cluster or a service.
+Blocks marked `bash`, `console` or `python` are run. Those marked `sh` need a cluster, a service or minutes.
 """
 
 import re
