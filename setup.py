@@ -24,7 +24,7 @@ setup(
         "chardet>=7.9.0",
         "deepspeed>=0.20.4; platform_system == 'Linux'",
         "filelock>=4.7.0",
-        "fsspec>=2026.9.0",
+        "fsspec>=2027.1.0",
         "imagecodecs>=2027.1.1",
         "jinja2>=3.1.6",
         "joblib>=1.6.0",
@@ -50,7 +50,7 @@ setup(
         "xxhash>=4.1.0",
     ],
     extras_require={
-        "s3": ["s3fs>=2026.9.0"],
+        "s3": ["s3fs>=2027.1.0"],
         "gs": ["gcsfs>=2026.12.0"],
         "dev": [
             "build>=1.6.1",
@@ -66,7 +66,7 @@ setup(
             "pytest>=9.2.0",
             "pytest-xdist>=3.9.0",
             "ruff>=0.17.8",
-            "s3fs>=2026.9.0",
+            "s3fs>=2027.1.0",
             "scikit-learn>=1.10.0",
             "types-PyYAML>=6.0.12.20261230",
             "types-tqdm>=4.70.0.20270102",

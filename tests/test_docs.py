@@ -28,7 +28,9 @@ def shortened(values):
         values | SMALL | {key: min(values.get(key, most), most) for key, most in MOST_BY_DEFAULT_TOO.items()}
     )
     values |= {
-        key: min(values[key], most) for key, most in (MOST | {"episode.shots": 5}).items() if values.get(key)
+        key: min(values[key], most)
+        for key, most in (MOST | {"episode.shots": 5, "episode.ways": 5}).items()
+        if values.get(key)
     }
     if values.get("model.backbone", "").startswith("wrn"):
         values["model.backbone"] = "wrn-10-1"

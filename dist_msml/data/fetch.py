@@ -48,9 +48,14 @@ class Remote:
         return (f"{self._root}/{file}" if file else self._root) + self._query
 
     def read(self, file: str, start: int | None = None, end: int | None = None) -> bytes:
-        """One try, for use within `request`."""
+        """One try, for use within `request`. A web server that ignores the range gives the whole file."""
         exact = {} if self.fs.async_impl else {"cache_type": "none"}  # or it reads megabytes ahead
-        return self.fs.cat_file(self.path(file), start=start, end=end, **exact)
+        try:
+            return self.fs.cat_file(self.path(file), start=start, end=end, **exact)
+        except ValueError:  # how fsspec refuses such a reply
+            if not (self.is_web and start):
+                raise
+            return self.read(file)
 
     def read_ranges[Result](
         self, ranges: Sequence[tuple[str, int, int]], accept: Callable[[int, bytes], Result]
@@ -63,6 +68,8 @@ class Remote:
 
         def attempt(i: int) -> Result:
             reply = replies.pop(i) if i in replies else self.read(*ranges[i])
+            if isinstance(reply, ValueError):
+                reply = self.read(*ranges[i])
             if isinstance(reply, Exception):
                 raise reply
             return accept(i, reply)

@@ -48,7 +48,7 @@ class ShardStore:
         store = copy(self)
         store.cache = cache
         if (remote := self.remote) and remote.is_web:  # A plain web server may send all, whatever is asked.
-            store._serves_ranges = len(remote.request(MANIFEST, partial(remote.read, MANIFEST, 0, 1))) == 1
+            store._serves_ranges = len(remote.request(MANIFEST, partial(remote.read, MANIFEST, 1, 2))) == 1
         return store
 
     @property

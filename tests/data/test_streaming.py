@@ -128,9 +128,7 @@ def test_a_range_comes_through_faults(fault, server, folder, expected):
     server.faults = {shard: [fault]}
     split = open_dataset(f"{server.url}/set?token=1").decoded("train", size=SIDE, channels=3)
     assert np.array_equal(split.read([4]), expected[[4]])
-    assert {name: hits for name, hits in server.hits.items() if name.endswith(".tar")} == {
-        shard: 1 if fault == "whole" else 2
-    }
+    assert {name: hits for name, hits in server.hits.items() if name.endswith(".tar")} == {shard: 2}
 
 
 @pytest.mark.parametrize("ranges", [False, True])
