@@ -1,7 +1,7 @@
 # MSML on mini-ImageNet for a GPU: WRN-22-10, inductive, base classes only. Unmeasured: no GPU has run it.
 extends: msml_mini_cpu
 data: {size: 96, resize: 110}
-model: {backbone: wrn-22-10-2048}
+model: {backbone: wrn-22-10-2048, dropout: 0.1}
 pretrain:
   epochs: 100
   batch: 1024
@@ -14,5 +14,5 @@ train:
   steps: 250
   tasks_per_step: 16
   queries: 15
-  images_per_class: 200
+  images_per_class: null
 eval: {episodes: 10000, val_episodes: 2000}
