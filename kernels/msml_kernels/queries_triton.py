@@ -18,7 +18,7 @@ from torch import Tensor
 from msml_kernels import queries, reference
 from msml_kernels.backends import TRITON_OPTIONS, exact_dtype, no_autocast, refuse_create_graph
 from msml_kernels.reference import Loop
-from msml_kernels.tiles import load_tile, load_transposed, stage_table, store_tile
+from msml_kernels.tiles import load_tile, load_transposed, softmax, stage_table, store_tile
 
 VOTE_FLOOR, SHARE_FLOOR = tl.constexpr(reference.VOTE_FLOOR), tl.constexpr(reference.SHARE_FLOOR)
 TINY, BLOCK = tl.constexpr(queries.TINY), tl.constexpr(16)
@@ -27,30 +27,25 @@ TINY, BLOCK = tl.constexpr(queries.TINY), tl.constexpr(16)
 @triton.jit
 def _times(left, right, N, M, WAYS: tl.constexpr, WIDTH: tl.constexpr):
     """left (N x M) times right (M x M), both in memory."""
-    total = tl.zeros((WAYS, WIDTH), tl.float32)
-    for j in range(0, M, BLOCK):
-        tile = load_tile(left, tl.arange(0, WAYS), j + tl.arange(0, BLOCK), N, M, M)
-        rows = load_tile(right, j + tl.arange(0, BLOCK), tl.arange(0, WIDTH), M, M, M)
+    total, j = tl.zeros((WAYS, WIDTH), tl.float32), 0
+    while j < M:
+        tile = load_tile(left, tl.arange(0, WAYS), tl.arange(0, BLOCK) + j, N, M, M)
+        rows = load_tile(right, tl.arange(0, BLOCK) + j, tl.arange(0, WIDTH), M, M, M)
         total = tl.dot(tile, rows, total, input_precision="ieee")
+        j += BLOCK
     return total
 
 
 @triton.jit
 def _overlaps(left, right, N, M, WAYS: tl.constexpr):
     """left times the transpose of right, both N x M and in memory."""
-    ways, total = tl.arange(0, WAYS), tl.zeros((WAYS, WAYS), tl.float32)
-    for j in range(0, M, BLOCK):
-        block = j + tl.arange(0, BLOCK)
+    ways, total, j = tl.arange(0, WAYS), tl.zeros((WAYS, WAYS), tl.float32), 0
+    while j < M:
+        block = tl.arange(0, BLOCK) + j
         tile = load_tile(left, ways, block, N, M, M)
         total = tl.dot(tile, load_transposed(right, ways, block, N, M, M), total, input_precision="ieee")
+        j += BLOCK
     return total
-
-
-@triton.jit
-def _softmax(logits, real):
-    logits = tl.where(real, logits, float("-inf"))
-    odds = tl.exp(logits - tl.max(logits, 0)[None, :])
-    return odds / tl.sum(odds, 0)[None, :]
 
 
 @triton.jit
@@ -58,37 +53,38 @@ def _rows(matrix):
     return tl.sum(matrix, 1)[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["S", "M", "steps", "stages"])
 def queries_forward(
     gram,  # [tasks, M, M]
     neighbours,  # [tasks, M, M], zero but in the queries' columns
     lengths,  # [tasks, S]
     biases,  # [tasks, N]
-    rates,  # [STEPS, 8]
+    rates,  # [steps, 8]
     prior,  # []
-    stage_after,  # [STEPS + 1], int32
-    states,  # [tasks, STEPS + 1, 3, N, M], whose first slot holds the start
-    traces,  # [tasks, STEPS, 2, N, M]: each step's move and votes
-    scales,  # [tasks, STEPS, N]
-    outputs,  # [tasks, STAGES, N, M]
+    stage_after,  # [steps + 1], int32
+    states,  # [tasks, steps + 1, 3, N, M], whose first slot holds the start
+    traces,  # [tasks, steps, 2, N, M]: each step's move and votes
+    scales,  # [tasks, steps, N]
+    outputs,  # [tasks, stages, N, M]
     N: tl.constexpr,
-    S: tl.constexpr,
-    M: tl.constexpr,
-    STEPS: tl.constexpr,
-    STAGES: tl.constexpr,
+    S,
+    M,
+    steps,
+    stages,
     STIEFEL: tl.constexpr,
     WAYS: tl.constexpr,  # N, padded
     WIDTH: tl.constexpr,  # M, padded
 ):
-    SIZE: tl.constexpr = N * M
+    size = N * M
     task = tl.program_id(0).to(tl.int64)
     ways, images = tl.arange(0, WAYS), tl.arange(0, WIDTH)
     real, asked = ways[:, None] < N, (images[None, :] >= S) & (images[None, :] < M - N)
     length = tl.load(lengths + task * S + images, mask=images < S, other=0.0)[None, :]
     bias = tl.load(biases + task * N + ways, mask=ways < N, other=0.0)[:, None]
-    for step in range(STEPS):
-        state = states + (task * (STEPS + 1) + step) * (3 * SIZE)
-        following, trace = state + 3 * SIZE, traces + (task * STEPS + step) * (2 * SIZE)
+    step = 0
+    while step < steps:
+        state = states + (task * (steps + 1) + step) * (3 * size)
+        following, trace = state + 3 * size, traces + (task * steps + step) * (2 * size)
         terms = rates + 8 * step
         rate, pull, mass, heat = tl.load(terms), tl.load(terms + 1), tl.load(terms + 2), tl.load(terms + 3)
         vote, keep, tight, even = (
@@ -98,8 +94,8 @@ def queries_forward(
             tl.load(terms + 7),
         )
 
-        labels = load_tile(state + 2 * SIZE, ways, images, N, M, M)
-        chances = _softmax(length * load_tile(state + SIZE, ways, images, N, M, M) + bias, real)
+        labels = load_tile(state + 2 * size, ways, images, N, M, M)
+        chances = softmax(length * load_tile(state + size, ways, images, N, M, M) + bias, real)
         move = rate * length * (labels - chances) + pull * labels / tl.where(real, _rows(labels) + mass, 1.0)
         store_tile(trace, ways, images, N, M, M, move)
         tl.debug_barrier()
@@ -107,34 +103,35 @@ def queries_forward(
         coef = load_tile(state, ways, images, N, M, M)
         moved = tl.load(prior) * coef + move
         if STIEFEL:
-            moved = tl.dot(-_overlaps(state + SIZE, trace, N, M, WAYS), coef, moved, input_precision="ieee")
+            moved = tl.dot(-_overlaps(state + size, trace, N, M, WAYS), coef, moved, input_precision="ieee")
         store_tile(following, ways, images, N, M, M, moved)
         tl.debug_barrier()
         cosines = _times(following, gram + task * (M * M), N, M, WAYS, WIDTH)
         tl.debug_barrier()
         scale = tl.rsqrt(tl.maximum(tl.sum(moved * cosines, 1), TINY))
         cosines *= scale[:, None]
-        tl.store(scales + (task * STEPS + step) * N + ways, scale, mask=ways < N)
+        tl.store(scales + (task * steps + step) * N + ways, scale, mask=ways < N)
         store_tile(following, ways, images, N, M, M, moved * scale[:, None])
-        store_tile(following + SIZE, ways, images, N, M, M, cosines)
+        store_tile(following + size, ways, images, N, M, M, cosines)
 
-        votes = _times(state + 2 * SIZE, neighbours + task * (M * M), N, M, WAYS, WIDTH) + VOTE_FLOOR
-        store_tile(trace + SIZE, ways, images, N, M, M, votes)
+        votes = _times(state + 2 * size, neighbours + task * (M * M), N, M, WAYS, WIDTH) + VOTE_FLOOR
+        store_tile(trace + size, ways, images, N, M, M, votes)
         guesses = tl.where(asked, labels, 0.0)
         counts = _rows(guesses)
         scores = heat * cosines + bias + vote * tl.log(votes) + keep * guesses
         scores += tight * _rows(guesses * cosines) / (counts + 1)
         scores -= even * tl.log(counts / (M - N - S) + SHARE_FLOOR)
         store_tile(
-            following + 2 * SIZE, ways, images, N, M, M, tl.where(asked, _softmax(scores, real), labels)
+            following + 2 * size, ways, images, N, M, M, tl.where(asked, softmax(scores, real), labels)
         )
         stage = tl.load(stage_after + step + 1)
-        output = outputs + (task * STAGES + tl.maximum(stage, 0)) * SIZE
+        output = outputs + (task * stages + tl.maximum(stage, 0)) * size
         store_tile(output, ways, images, tl.where(stage >= 0, N, 0), M, M, scores)
         tl.debug_barrier()
+        step += 1
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["S", "M", "steps", "stages"])
 def queries_reverse(
     gram,
     neighbours_t,  # transposed
@@ -146,45 +143,46 @@ def queries_reverse(
     states,
     traces,
     scales,
-    d_outputs,  # [tasks, STAGES, N, M]
-    d_traces,  # [tasks, STEPS, 2, N, M]: the factors of the gradients of gram and of neighbours
+    d_outputs,  # [tasks, stages, N, M]
+    d_traces,  # [tasks, steps, 2, N, M]: the factors of the gradients of gram and of neighbours
     d_state,  # [tasks, 3, N, M], zero at first, and in the end the start's gradient
-    d_lengths,  # [tasks, STEPS, S]
-    d_terms,  # [tasks, STEPS, 10, N]: each class's share in those of the rates, the prior and the bias
+    d_lengths,  # [tasks, steps, S]
+    d_terms,  # [tasks, steps, 10, N]: each class's share in those of the rates, the prior and the bias
     N: tl.constexpr,
-    S: tl.constexpr,
-    M: tl.constexpr,
-    STEPS: tl.constexpr,
-    STAGES: tl.constexpr,
+    S,
+    M,
+    steps,
+    stages,
     STIEFEL: tl.constexpr,
     WAYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    SIZE: tl.constexpr = N * M
+    size = N * M
     task = tl.program_id(0).to(tl.int64)
     ways, images = tl.arange(0, WAYS), tl.arange(0, WIDTH)
     real, asked = ways[:, None] < N, (images[None, :] >= S) & (images[None, :] < M - N)
-    d_coefs = d_state + task * (3 * SIZE)
-    for undone in range(STEPS):
-        step = STEPS - 1 - undone
-        slot, terms = task * STEPS + step, rates + 8 * step
-        state = states + (task * (STEPS + 1) + step) * (3 * SIZE)
-        following, trace, d_trace = state + 3 * SIZE, traces + slot * (2 * SIZE), d_traces + slot * (2 * SIZE)
+    d_coefs = d_state + task * (3 * size)
+    step = steps
+    while step > 0:
+        step -= 1
+        slot, terms = task * steps + step, rates + 8 * step
+        state = states + (task * (steps + 1) + step) * (3 * size)
+        following, trace, d_trace = state + 3 * size, traces + slot * (2 * size), d_traces + slot * (2 * size)
         shares = d_terms + slot * (10 * N) + ways[:, None]
         heat, vote, keep = tl.load(terms + 3), tl.load(terms + 4), tl.load(terms + 5)
 
         # Back through the new labels.
         stage = tl.load(stage_after + step + 1)
-        d_output = d_outputs + (task * STAGES + tl.maximum(stage, 0)) * SIZE
-        new = tl.where(asked, load_tile(following + 2 * SIZE, ways, images, N, M, M), 0.0)
-        d_scores = new * load_tile(d_coefs + 2 * SIZE, ways, images, N, M, M)
+        d_output = d_outputs + (task * stages + tl.maximum(stage, 0)) * size
+        new = tl.where(asked, load_tile(following + 2 * size, ways, images, N, M, M), 0.0)
+        d_scores = new * load_tile(d_coefs + 2 * size, ways, images, N, M, M)
         d_scores -= new * tl.sum(d_scores, 0)[None, :]
         d_scores += load_tile(d_output, ways, images, tl.where(stage >= 0, N, 0), M, M)
-        votes = tl.maximum(load_tile(trace + SIZE, ways, images, N, M, M), VOTE_FLOOR)
-        store_tile(d_trace + SIZE, ways, images, N, M, M, vote * d_scores / votes)
+        votes = tl.maximum(load_tile(trace + size, ways, images, N, M, M), VOTE_FLOOR)
+        store_tile(d_trace + size, ways, images, N, M, M, vote * d_scores / votes)
         tl.store(shares + 4 * N, _rows(d_scores * tl.log(votes)), mask=real)
-        guesses = tl.where(asked, load_tile(state + 2 * SIZE, ways, images, N, M, M), 0.0)
-        cosines = load_tile(following + SIZE, ways, images, N, M, M)
+        guesses = tl.where(asked, load_tile(state + 2 * size, ways, images, N, M, M), 0.0)
+        cosines = load_tile(following + size, ways, images, N, M, M)
         counts, d_bias = _rows(guesses), _rows(d_scores)
         tightness, share = _rows(guesses * cosines) / (counts + 1), counts / (M - N - S) + SHARE_FLOOR
         tl.store(shares + 3 * N, _rows(d_scores * cosines), mask=real)
@@ -196,44 +194,44 @@ def queries_reverse(
         d_labels = keep * d_scores + d_tight * cosines + d_counts
 
         # Back through the scaling to unit length.
-        d_cosines = load_tile(d_coefs + SIZE, ways, images, N, M, M) + heat * d_scores + d_tight * guesses
+        d_cosines = load_tile(d_coefs + size, ways, images, N, M, M) + heat * d_scores + d_tight * guesses
         coef, d_coef = load_tile(following, ways, images, N, M, M), load_tile(d_coefs, ways, images, N, M, M)
         along = 0.5 * _rows(d_coef * coef + d_cosines * cosines)
         store_tile(d_trace, ways, images, N, M, M, d_cosines - along * coef)
         d_move = d_coef - along * cosines
         tl.debug_barrier()
-        d_labels += _times(d_trace + SIZE, neighbours_t + task * (M * M), N, M, WAYS, WIDTH)
+        d_labels += _times(d_trace + size, neighbours_t + task * (M * M), N, M, WAYS, WIDTH)
         d_move += _times(d_trace, gram + task * (M * M), N, M, WAYS, WIDTH)
         d_move *= tl.load(scales + slot * N + ways, mask=ways < N, other=0.0)[:, None]
 
         # Back through the step.
         tl.store(shares + 8 * N, _rows(d_move * load_tile(state, ways, images, N, M, M)), mask=real)
         d_coef, d_cosines = tl.load(prior) * d_move, tl.zeros((WAYS, WIDTH), tl.float32)
-        cosines = load_tile(state + SIZE, ways, images, N, M, M)
+        cosines = load_tile(state + size, ways, images, N, M, M)
         if STIEFEL:
             store_tile(d_coefs, ways, images, N, M, M, d_move)
             tl.debug_barrier()
             d_mix = -_overlaps(d_coefs, state, N, M, WAYS)
             d_coef = tl.dot(
-                -_overlaps(trace, state + SIZE, N, M, WAYS), d_move, d_coef, input_precision="ieee"
+                -_overlaps(trace, state + size, N, M, WAYS), d_move, d_coef, input_precision="ieee"
             )
             d_cosines = tl.dot(d_mix, load_tile(trace, ways, images, N, M, M), input_precision="ieee")
             d_move = tl.dot(tl.trans(d_mix), cosines, d_move, input_precision="ieee")
             tl.debug_barrier()
         store_tile(d_coefs, ways, images, N, M, M, d_coef)
-        labels = load_tile(state + 2 * SIZE, ways, images, N, M, M)
+        labels = load_tile(state + 2 * size, ways, images, N, M, M)
         rate, pull = tl.load(terms), tl.load(terms + 1)
         total = tl.where(real, _rows(labels) + tl.load(terms + 2), 1.0)
         d_pull = _rows(d_move * labels) / total
         d_labels += pull * (d_move - d_pull) / total
-        store_tile(d_coefs + 2 * SIZE, ways, images, N, M, M, d_labels)
+        store_tile(d_coefs + 2 * size, ways, images, N, M, M, d_labels)
         length = tl.load(lengths + task * S + images, mask=images < S, other=0.0)[None, :]
         bias = tl.load(biases + task * N + ways, mask=ways < N, other=0.0)[:, None]
-        chances = _softmax(length * cosines + bias, real)
+        chances = softmax(length * cosines + bias, real)
         d_error = d_move * (labels - chances)
         d_logits = -rate * length * d_move * chances
         d_logits -= chances * tl.sum(d_logits, 0)[None, :]
-        store_tile(d_coefs + SIZE, ways, images, N, M, M, d_cosines + length * d_logits)
+        store_tile(d_coefs + size, ways, images, N, M, M, d_cosines + length * d_logits)
         tl.store(
             d_lengths + slot * S + images, tl.sum(rate * d_error + d_logits * cosines, 0), mask=images < S
         )
@@ -254,9 +252,9 @@ def descend(gram: Tensor, neighbours: Tensor, lengths: Tensor, *rest: Tensor, lo
 
 
 def _settings(n: int, s: int, m: int, loop: Loop) -> dict[str, int]:
-    """What both kernels are compiled for. tl.dot takes no side under 16."""
+    """What both kernels take. tl.dot takes no side under 16."""
     width = max(16, triton.next_power_of_2(m))
-    shape = {"N": n, "S": s, "M": m, "STEPS": loop.stages[-1], "STAGES": len(loop.stages)}
+    shape = {"N": n, "S": s, "M": m, "steps": loop.stages[-1], "stages": len(loop.stages)}
     return {**shape, "STIEFEL": loop.stiefel, "WAYS": 16, "WIDTH": width, "num_warps": 8, **TRITON_OPTIONS}
 
 

@@ -1,8 +1,10 @@
 """The steps of `span` in Triton: one program for each task, one launch forward and one in reverse.
 
-A program walks over its task's matrices in tiles of BLOCK columns, so its registers do not grow with s.
-The state passes from step to step through memory, where the reverse pass needs it anyway. Threads read
-what other threads stored, so a barrier stands between each store and the loads that follow it.
+A task of up to 16 ways, and 64 ways and support images together, is one tile, which a program HOLDS in
+registers from step to step. A larger one is walked in tiles of BLOCK columns, so that registers do not grow
+with s. Its state passes through memory, with a barrier between each store and the loads that follow it.
+
+Sizes and step counts are arguments, so a kernel is compiled once for each padded size.
 """
 
 # Triton reads the annotations of a kernel, so only its constants have them.
@@ -18,80 +20,94 @@ from torch import Tensor
 
 from msml_kernels.backends import TRITON_OPTIONS, exact_dtype, needs_grad, no_autocast, refuse_create_graph
 from msml_kernels.reference import Loop
-from msml_kernels.tiles import load_tile, load_transposed, stage_table, store_tile
+from msml_kernels.tiles import load_tile, load_transposed, softmax, stage_table, store_tile
+
+HELD_WAYS, HELD_COLUMNS = 16, 64
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N", "S", "steps", "stages"])
 def head_forward(
     gram,  # [tasks, M, S]
     targets,  # [tasks, N, S]
-    rates,  # [STEPS]
+    rates,  # [steps]
     prior,  # []
-    stage_after,  # [STEPS + 1], int32
-    states,  # [tasks, KEPT + 1, N, M + 1], a ring whose first slot holds the start
-    products,  # [tasks, KEPT, N, S]
-    errors,  # [tasks, KEPT, N, S]
-    outputs,  # [tasks, STAGES, N, M + 1]
-    N: tl.constexpr,
-    S: tl.constexpr,
-    STEPS: tl.constexpr,
-    STAGES: tl.constexpr,
-    KEPT: tl.constexpr,  # STEPS if a reverse pass will follow, and otherwise 1
+    stage_after,  # [steps + 1], int32
+    states,  # [tasks, kept + 1, N, M + 1], a ring whose first slot holds the start
+    products,  # [tasks, kept, N, S]
+    errors,  # [tasks, kept, N, S]
+    outputs,  # [tasks, stages, N, M + 1]
+    N,
+    S,
+    steps,
+    stages,
+    KEEP: tl.constexpr,  # whether a reverse pass will follow: all steps are then kept, and otherwise one
     STIEFEL: tl.constexpr,
-    WAYS: tl.constexpr,  # N, padded
+    WAYS: tl.constexpr,  # N, S and M, padded
+    SUPPORT: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    M: tl.constexpr = N + S
-    SIZE: tl.constexpr = N * (M + 1)
-    task = tl.program_id(0).to(tl.int64)
+    HOLDS: tl.constexpr = WIDTH == BLOCK
+    STORES: tl.constexpr = KEEP or not HOLDS
+    M, kept = N + S, steps if KEEP else 1
+    size, task = N * (M + 1), tl.program_id(0).to(tl.int64)
     ways, block = tl.arange(0, WAYS), tl.arange(0, BLOCK)
     bias_at = ways * (M + 1) + M
-    task_gram, task_targets = gram + task * (M * S), targets + task * (N * S)
-    g = tl.load(prior)
-    for step in range(STEPS):
-        state = states + (task * (KEPT + 1) + step % (KEPT + 1)) * SIZE
-        following = states + (task * (KEPT + 1) + (step + 1) % (KEPT + 1)) * SIZE
-        slot = (task * KEPT + step % KEPT) * (N * S)
-        rate = tl.load(rates + step)
-        bias = tl.load(state + bias_at, mask=ways < N, other=0.0)
+    gram, targets, states = gram + task * M * S, targets + task * N * S, states + task * (kept + 1) * size
+    g, bias = tl.load(prior), tl.load(states + bias_at, mask=ways < N, other=0.0)
+    coef, gram_tile = load_tile(states, ways, block, N, M, M + 1), load_tile(gram, block, block, M, S, S)
+    target, error = load_tile(targets, ways, block, N, S, S), tl.zeros((WAYS, BLOCK), tl.float32)
+    step = 0
+    while step < steps:
+        state, following = states + step % (kept + 1) * size, states + (step + 1) % (kept + 1) * size
+        slot = (task * kept + step % kept) * N * S
+        rate, stage = tl.load(rates + step), tl.load(stage_after + step + 1)
 
         mix = tl.zeros((WAYS, WAYS), tl.float32)  # Z E^T
         error_sum = tl.zeros((WAYS,), tl.float32)
-        for i in range(0, S, BLOCK):
+        for i in range(0, SUPPORT, BLOCK):
             product = tl.zeros((WAYS, BLOCK), tl.float32)
-            for j in range(0, M, BLOCK):
-                coef = load_tile(state, ways, j + block, N, M, M + 1)
-                gram_tile = load_tile(task_gram, j + block, i + block, M, S, S)
+            for j in range(0, WIDTH, BLOCK):
+                if not HOLDS:
+                    coef = load_tile(state, ways, j + block, N, M, M + 1)
+                    gram_tile = load_tile(gram, j + block, i + block, M, S, S)
                 product = tl.dot(coef, gram_tile, product, input_precision="ieee")
-            logits = tl.where(ways[:, None] < N, product + bias[:, None], float("-inf"))
-            odds = tl.exp(logits - tl.max(logits, 0)[None, :])
-            error = odds / tl.sum(odds, 0)[None, :] - load_tile(task_targets, ways, i + block, N, S, S)
-            error = tl.where(i + block[None, :] < S, error, 0.0)
-            store_tile(errors + slot, ways, i + block, N, S, S, error)
+            if not HOLDS:
+                target = load_tile(targets, ways, i + block, N, S, S)
+            chances = softmax(product + bias[:, None], ways[:, None] < N)
+            error = tl.where(i + block[None, :] < S, chances - target, 0.0)
             error_sum += tl.sum(error, 1)
+            if STORES:
+                store_tile(errors + slot, ways, i + block, N, S, S, error)
             if STIEFEL:
-                store_tile(products + slot, ways, i + block, N, S, S, product)
                 mix = tl.dot(product, tl.trans(error), mix, input_precision="ieee")
-        tl.debug_barrier()
+            if STIEFEL and KEEP:
+                store_tile(products + slot, ways, i + block, N, S, S, product)
+        if not HOLDS:
+            tl.debug_barrier()
 
-        stage = tl.load(stage_after + step + 1)
-        output = outputs + (task * STAGES + tl.maximum(stage, 0)) * SIZE
-        output_rows = tl.where(stage >= 0, N, 0)
-        for k in range(0, M, BLOCK):
-            old = load_tile(state, ways, k + block, N, M, M + 1)
-            direction = -load_tile(errors + slot, ways, k + block, N, S, S)
-            if STIEFEL:
-                direction = tl.dot(mix, old, direction, input_precision="ieee")
-            new = g * old + rate * direction
-            store_tile(following, ways, k + block, N, M, M + 1, new)
-            store_tile(output, ways, k + block, output_rows, M, M + 1, new)
-        new_bias = g * bias - rate * error_sum
-        tl.store(following + bias_at, new_bias, mask=ways < N)
-        tl.store(output + bias_at, new_bias, mask=ways < output_rows)
-        tl.debug_barrier()
+        output = outputs + (task * stages + stage) * size
+        for k in range(0, WIDTH, BLOCK):
+            if not HOLDS:
+                coef = load_tile(state, ways, k + block, N, M, M + 1)
+                error = load_tile(errors + slot, ways, k + block, N, S, S)
+            direction = tl.dot(mix, coef, -error, input_precision="ieee") if STIEFEL else -error
+            coef = g * coef + rate * direction
+            if STORES:
+                store_tile(following, ways, k + block, N, M, M + 1, coef)
+            if stage >= 0:
+                store_tile(output, ways, k + block, N, M, M + 1, coef)
+        bias = g * bias - rate * error_sum
+        if KEEP:
+            tl.store(following + bias_at, bias, mask=ways < N)
+        if stage >= 0:
+            tl.store(output + bias_at, bias, mask=ways < N)
+        if not HOLDS:
+            tl.debug_barrier()
+        step += 1
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N", "S", "steps", "stages"])
 def head_reverse(
     gram,
     targets,
@@ -101,38 +117,42 @@ def head_reverse(
     states,
     products,
     errors,
-    d_outputs,  # [tasks, STAGES, N, M + 1]
-    d_states,  # [tasks, 2, N, M + 1], a ring whose slot STEPS % 2 holds the last stage's gradient
-    d_products,  # [tasks, STEPS, N, S]
-    d_scalars,  # [tasks, STEPS, 2]: each step's share in the gradients of its rate and of the prior
-    N: tl.constexpr,
-    S: tl.constexpr,
-    STEPS: tl.constexpr,
-    STAGES: tl.constexpr,
+    d_outputs,  # [tasks, stages, N, M + 1]
+    d_states,  # [tasks, 2, N, M + 1], a ring whose slot steps % 2 holds the last stage's gradient
+    d_products,  # [tasks, steps, N, S]
+    d_scalars,  # [tasks, steps, 2]: each step's share in the gradients of its rate and of the prior
+    N,
+    S,
+    steps,
+    stages,
     STIEFEL: tl.constexpr,
     SECOND_ORDER: tl.constexpr,
     WAYS: tl.constexpr,
+    SUPPORT: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    M: tl.constexpr = N + S
-    SIZE: tl.constexpr = N * (M + 1)
-    task = tl.program_id(0).to(tl.int64)
+    HOLDS: tl.constexpr = WIDTH == BLOCK
+    M = N + S
+    size, task = N * (M + 1), tl.program_id(0).to(tl.int64)
     ways, block = tl.arange(0, WAYS), tl.arange(0, BLOCK)
     bias_at = ways * (M + 1) + M
-    task_gram, task_targets = gram + task * (M * S), targets + task * (N * S)
-    g = tl.load(prior)
-    for undone in range(STEPS):
-        step = STEPS - 1 - undone
-        state = states + (task * (STEPS + 1) + step) * SIZE
-        d_following = d_states + (task * 2 + (step + 1) % 2) * SIZE
-        d_state = d_states + (task * 2 + step % 2) * SIZE
-        slot = (task * STEPS + step) * (N * S)
-        rate = tl.load(rates + step)
-        d_bias = tl.load(d_following + bias_at, mask=ways < N, other=0.0)
+    gram, targets, d_states = gram + task * M * S, targets + task * N * S, d_states + task * 2 * size
+    g, d_bias = tl.load(prior), tl.load(d_states + steps % 2 * size + bias_at, mask=ways < N, other=0.0)
+    d_coef = load_tile(d_states + steps % 2 * size, ways, block, N, M, M + 1)
+    gram_t, target = load_transposed(gram, block, block, M, S, S), load_tile(targets, ways, block, N, S, S)
+    d_product, step = tl.zeros((WAYS, BLOCK), tl.float32), steps
+    while step > 0:
+        step -= 1
+        state = states + (task * (steps + 1) + step) * size
+        d_following, d_state = d_states + (step + 1) % 2 * size, d_states + step % 2 * size
+        slot = (task * steps + step) * N * S
+        rate, stage = tl.load(rates + step), tl.load(stage_after + step)
 
         d_mix = tl.zeros((WAYS, WAYS), tl.float32)  # its trace is the prior's gradient through C
-        for j in range(0, M, BLOCK):
-            d_coef = load_tile(d_following, ways, j + block, N, M, M + 1)
+        for j in range(0, WIDTH, BLOCK):
+            if not HOLDS:
+                d_coef = load_tile(d_following, ways, j + block, N, M, M + 1)
             coef_t = load_transposed(state, ways, j + block, N, M, M + 1)
             d_mix = tl.dot(d_coef, coef_t, d_mix, input_precision="ieee")
         d_prior = tl.sum(tl.where(ways[:, None] == ways[None, :], d_mix, 0.0), 1)
@@ -141,10 +161,12 @@ def head_reverse(
         mix_t = tl.zeros((WAYS, WAYS), tl.float32)  # E Z^T
         d_rate = tl.zeros((WAYS,), tl.float32)
         d_logits_sum = tl.zeros((WAYS,), tl.float32)
-        for i in range(0, S, BLOCK):
-            # d_error and d_product leave out the factor `rate`.
-            error = load_tile(errors + slot, ways, i + block, N, S, S)
-            d_error = -load_tile(d_following, ways, i + block, N, S, M + 1) - d_bias[:, None]
+        for i in range(0, SUPPORT, BLOCK):
+            if not HOLDS:
+                d_coef = load_tile(d_following, ways, i + block, N, S, M + 1)
+                target = load_tile(targets, ways, i + block, N, S, S)
+            # d_error leaves out the factor `rate`. Past column S it meets only zeros.
+            error, d_error = load_tile(errors + slot, ways, i + block, N, S, S), -d_coef - d_bias[:, None]
             d_product = tl.zeros((WAYS, BLOCK), tl.float32)
             if STIEFEL:
                 product = load_tile(products + slot, ways, i + block, N, S, S)
@@ -153,31 +175,41 @@ def head_reverse(
                 d_product = tl.dot(d_mix, error, d_product, input_precision="ieee")
             d_rate += tl.sum(d_error * error, 1)
             if SECOND_ORDER:
-                chances = error + load_tile(task_targets, ways, i + block, N, S, S)
+                chances = error + target
                 d_logits = chances * (d_error - tl.sum(chances * d_error, 0)[None, :])
                 d_logits_sum += tl.sum(d_logits, 1)
                 d_product += d_logits
-            store_tile(d_products + slot, ways, i + block, N, S, S, rate * d_product)
-        tl.store(d_scalars + (task * STEPS + step) * 2, tl.sum(d_rate, 0))
-        tl.store(d_scalars + (task * STEPS + step) * 2 + 1, tl.sum(d_prior, 0))
-        tl.debug_barrier()
+            d_product *= rate
+            store_tile(d_products + slot, ways, i + block, N, S, S, d_product)
+        tl.store(d_scalars + (task * steps + step) * 2, tl.sum(d_rate, 0))
+        tl.store(d_scalars + (task * steps + step) * 2 + 1, tl.sum(d_prior, 0))
+        if not HOLDS:
+            tl.debug_barrier()
 
-        stage = tl.load(stage_after + step)
-        d_output = d_outputs + (task * STAGES + tl.maximum(stage, 0)) * SIZE
-        output_rows = tl.where(stage >= 0, N, 0)
-        for k in range(0, M, BLOCK):
-            d_new = load_tile(d_following, ways, k + block, N, M, M + 1)
-            d_old = g * d_new + load_tile(d_output, ways, k + block, output_rows, M, M + 1)
-            if STIEFEL:
-                d_old = tl.dot(rate * mix_t, d_new, d_old, input_precision="ieee")
-            for c in range(0, S, BLOCK):
-                d_product_tile = load_tile(d_products + slot, ways, c + block, N, S, S)
-                gram_t = load_transposed(task_gram, k + block, c + block, M, S, S)
-                d_old = tl.dot(d_product_tile, gram_t, d_old, input_precision="ieee")
-            store_tile(d_state, ways, k + block, N, M, M + 1, d_old)
-        d_stage_bias = tl.load(d_output + bias_at, mask=ways < output_rows, other=0.0)
-        tl.store(d_state + bias_at, g * d_bias + rate * d_logits_sum + d_stage_bias, mask=ways < N)
-        tl.debug_barrier()
+        d_output = d_outputs + (task * stages + stage) * size
+        for k in range(0, WIDTH, BLOCK):
+            if not HOLDS:
+                d_coef = load_tile(d_following, ways, k + block, N, M, M + 1)
+            d_coef = (
+                tl.dot(rate * mix_t, d_coef, g * d_coef, input_precision="ieee") if STIEFEL else g * d_coef
+            )
+            for c in range(0, SUPPORT, BLOCK):
+                if not HOLDS:
+                    d_product = load_tile(d_products + slot, ways, c + block, N, S, S)
+                    gram_t = load_transposed(gram, k + block, c + block, M, S, S)
+                d_coef = tl.dot(d_product, gram_t, d_coef, input_precision="ieee")
+            if stage >= 0:
+                d_coef += load_tile(d_output, ways, k + block, N, M, M + 1)
+            if not HOLDS:
+                store_tile(d_state, ways, k + block, N, M, M + 1, d_coef)
+        d_bias = g * d_bias + rate * d_logits_sum
+        if stage >= 0:
+            d_bias += tl.load(d_output + bias_at, mask=ways < N, other=0.0)
+        if not HOLDS:
+            tl.debug_barrier()
+    if HOLDS:
+        store_tile(d_states, ways, block, N, M, M + 1, d_coef)
+    tl.store(d_states + bias_at, d_bias, mask=ways < N)
 
 
 def descend(*tensors: Tensor, loop: Loop) -> Tensor:
@@ -186,10 +218,12 @@ def descend(*tensors: Tensor, loop: Loop) -> Tensor:
 
 
 def _settings(n: int, s: int, loop: Loop) -> dict[str, int]:
-    """What both kernels are compiled for. tl.dot takes no side under 16."""
-    ways, block = max(16, triton.next_power_of_2(n)), 16 if n + s <= 16 else 32
-    shape = {"N": n, "S": s, "STEPS": loop.stages[-1], "STAGES": len(loop.stages), "STIEFEL": loop.stiefel}
-    return {**shape, "WAYS": ways, "BLOCK": block, "num_warps": 4 if ways == 16 else 8, **TRITON_OPTIONS}
+    """What both kernels take. tl.dot takes no side under 16."""
+    ways, held = max(16, triton.next_power_of_2(n)), n <= HELD_WAYS and n + s <= HELD_COLUMNS
+    block = max(16, triton.next_power_of_2(n + s)) if held else 32
+    padded = {"WAYS": ways, "SUPPORT": s + -s % block, "WIDTH": n + s + -(n + s) % block, "BLOCK": block}
+    shape = {"N": n, "S": s, "steps": loop.stages[-1], "stages": len(loop.stages), "STIEFEL": loop.stiefel}
+    return {**shape, **padded, "num_warps": 4 if ways * block <= 256 else 8, **TRITON_OPTIONS}
 
 
 class _Descend(torch.autograd.Function):
@@ -212,7 +246,7 @@ class _Descend(torch.autograd.Function):
         outputs = start.new_empty(tasks, len(loop.stages), *start.shape[1:])
         inputs, table = (gram, targets, rates, prior), stage_table(loop.stages, gram.device)
         with torch.cuda.device_of(gram):
-            head_forward[(tasks,)](*inputs, table, *history, outputs, KEPT=kept, **_settings(n, s, loop))
+            head_forward[(tasks,)](*inputs, table, *history, outputs, KEEP=keep, **_settings(n, s, loop))
         ctx.save_for_backward(*inputs, *history)
         ctx.loop = loop
         return outputs

@@ -16,19 +16,27 @@ from torch import Tensor
 def load_tile(matrix, rows, columns, height, width, pitch):
     """A tile of a row-major matrix, zero outside height x width."""
     inside = (rows[:, None] < height) & (columns[None, :] < width)
-    return tl.load(matrix + rows[:, None] * pitch + columns[None, :], mask=inside, other=0.0)
+    return tl.load(matrix + (rows[:, None] * pitch + columns[None, :]), mask=inside, other=0.0)
 
 
 @triton.jit
 def load_transposed(matrix, rows, columns, height, width, pitch):
     inside = (rows[None, :] < height) & (columns[:, None] < width)
-    return tl.load(matrix + rows[None, :] * pitch + columns[:, None], mask=inside, other=0.0)
+    return tl.load(matrix + (rows[None, :] * pitch + columns[:, None]), mask=inside, other=0.0)
 
 
 @triton.jit
 def store_tile(matrix, rows, columns, height, width, pitch, tile):
     inside = (rows[:, None] < height) & (columns[None, :] < width)
-    tl.store(matrix + rows[:, None] * pitch + columns[None, :], tile, mask=inside)
+    tl.store(matrix + (rows[:, None] * pitch + columns[None, :]), tile, mask=inside)
+
+
+@triton.jit
+def softmax(logits, real):
+    """Down each column, over the rows that are `real`."""
+    logits = tl.where(real, logits, float("-inf"))
+    odds = tl.exp(logits - tl.max(logits, 0)[None, :])
+    return odds / tl.sum(odds, 0)[None, :]
 
 
 @functools.cache

@@ -118,11 +118,15 @@ def test_memory_without_gradients_is_flat_in_steps(backend, launches):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_without_spills_or_tf32(capability):
     pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_kernels.py")
-    command = [sys.executable, script, str(capability), "5x1", "5x5", "20x5"]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    sizes = ["5x1", "5x2", "5x5", "5x4", "20x5", "21x5"]  # in pairs that are padded alike
+    command = [sys.executable, "-m", "benchmarks.registers", *sizes, f"--capability={capability}", "--json"]
+    environment, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[2]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    reports = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({(report["kernel"], report["ways"], report["support"]) for report in reports}) == 12
-    assert [report for report in reports if report["spilled"] or report["tensor_cores"]] == []
+    reports = json.loads(done.stdout)
+    assert len({report["kernel"] for report in reports}) == 6
+    assert [report for report in reports if report["spilled"] or report["tensor cores"]] == []
     assert max(report["shared"] for report in reports) <= 48 * 1024
+    loads = {r["size"]: r["global loads"] for r in reports if r["kernel"] == "head_forward"}
+    assert list(loads) == sizes[::2]
+    assert loads["5x1"] == loads["5x5"] == 2  # the step size, and whether a stage ends
