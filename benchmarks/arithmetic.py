@@ -3,12 +3,13 @@
     python -m benchmarks.arithmetic
 
 It counts the products of direct convolutions and of matrices, on the `meta` device, for a data set of
-mini-ImageNet's size. The minutes come from the model in `benchmarks.communication`, and leave out start-up.
+mini-ImageNet's size. The minutes come from the model in `benchmarks.timeline`, and leave out start-up.
 """
 
 import torch
 
-from benchmarks.communication import ModelledWorld, Timeline, modelled_step
+from benchmarks.harness import sized
+from benchmarks.timeline import ModelledWorld, Timeline, modelled_step
 from benchmarks.workloads import Workload
 from dist_msml.evaluation.fitting import MOST_IMAGES
 
@@ -46,7 +47,7 @@ def whole_run(recipe: str, *overrides: str) -> list[tuple[Timeline, float]]:
 
 def main() -> None:
     print("| recipe | PFLOP | of which pretraining | modelled H100 minutes |\n|---|--:|--:|--:|")
-    for name, case in CASES.items():
+    for name, case in list(CASES.items())[: sized(None, 1)]:
         steps = whole_run(*case)
         flop = [step.flop * count / 1e15 for step, count in steps]
         minutes = sum(step.seconds * count for step, count in steps) / 60

@@ -46,9 +46,9 @@ def plain_wrn(ours: nn.Module, layout: torch.memory_format = torch.channels_last
     """A copy of our WRN, with its weights and its choice of trainable parameters."""
     assert isinstance(ours, WideResNet)
     blocks = (PlainBlock(block) for block in ours.blocks if isinstance(block, Block))
-    net = nn.Sequential(
-        plain_layer(ours.stem), nn.ReLU(inplace=True), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    )
+    widening = [plain_layer(ours.widening), nn.ReLU(inplace=True)] if ours.widening else []
+    stem, pooling = (plain_layer(ours.stem), nn.ReLU(inplace=True)), (nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    net = nn.Sequential(*stem, *blocks, *widening, *pooling)
     return net.to(ours.stem.weight.device, memory_format=layout)  # type: ignore[call-overload, no-any-return]
 
 

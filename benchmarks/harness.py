@@ -13,6 +13,7 @@ import gc
 import importlib.metadata
 import json
 import math
+import os
 import platform
 import re
 import statistics
@@ -28,6 +29,11 @@ from dist_msml.core.hardware import torch_settings
 from dist_msml.core.process import keep_freed_memory
 
 Work = Callable[[], object]
+
+
+def sized[T](full: T, rehearsed: T) -> T:
+    """With BENCHMARK_REHEARSAL=1 all the code runs, on so little work that its times mean nothing."""
+    return rehearsed if os.environ.get("BENCHMARK_REHEARSAL") else full
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +61,7 @@ def compare(
     Each is first called `warmup` times, then once for its peak memory. A quick one is repeated within
     each round until that takes `sample_seconds`. With no `rounds`, that one call is what is timed.
     """
-    device = torch.device(device)
+    device, (rounds, warmup) = torch.device(device), sized((rounds, warmup), (0, 0))
     peaks, calls = {}, {}
     samples: dict[str, list[float]] = {}
     for name, run in rivals.items():

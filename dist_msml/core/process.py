@@ -4,6 +4,7 @@ They affect the whole process, so the commands make them and the Python API does
 """
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -16,6 +17,8 @@ def tune_process() -> None:
     # takes one of the cores. Spinning only briefly costs an idle machine a few percent.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # Importing torch makes so many objects that the collector would walk them again and again.
+    gc.set_threshold(50_000)
     keep_freed_memory()
     take_own_mig_instance()
 

@@ -22,13 +22,7 @@ class Tasks:
     def __len__(self) -> int:
         return self.images.shape[0]
 
-    def groups(self) -> list["Tasks"]:
-        """The batches in which to run a network that has other weights for each task.
-
-        On a CPU one task's activations stay in the cache, and grouped convolutions gain nothing.
-        """
-        if not self.images.is_cpu or len(self) == 1:
-            return [self]
+    def one_by_one(self) -> list["Tasks"]:
         keys = [None] * len(self) if self.keys is None else self.keys.split(1)
         parts = zip(self.images.split(1), self.labels.split(1), keys, strict=True)
         return [Tasks(images, labels, self.ways, own) for images, labels, own in parts]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.stats import beta
+from scipy.special import betaincinv
 from torch import Tensor
 
 from dist_msml.inference.labelled import Label
@@ -48,8 +48,8 @@ def speaks_for_all(scored_classes: int, classes: int) -> bool:
 def _interval(sizes: np.ndarray, tried: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
     """Clopper and Pearson's, widened for the images that a fold lacks and for those that were not scored."""
     count, right = tried.sum(), hits.sum()
-    low = beta.ppf(0.025, right, count - right + 1) if right > 1e-9 else 0.0
-    high = beta.ppf(0.975, right + 1, count - right) if count - right > 1e-9 else 1.0
+    low = betaincinv(right, count - right + 1, 0.025) if right > 1e-9 else 0.0
+    high = betaincinv(right + 1, count - right, 0.975) if count - right > 1e-9 else 1.0
     kept = np.average(np.maximum(1 - 1 / sizes, 0.5), weights=tried)
     high, measured = 1 - (1 - high) * kept**LEARNING, count / sizes.sum()
     return measured * low, measured * high + 1 - measured

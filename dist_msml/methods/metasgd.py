@@ -54,7 +54,7 @@ class MetaSGD(InnerLoopMethod):
         )
 
     def forward(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
-        return torch.cat([self.batched(group, stages) for group in tasks.groups()], dim=1)
+        return torch.cat([self.batched(group, stages) for group in self.network.groups(tasks)], dim=1)
 
     def batched(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
         """As `forward`, with all tasks in one batch on any device."""
@@ -107,10 +107,10 @@ class MetaSGD(InnerLoopMethod):
                 raise UserError(f"method.backend={method.backend}: {error}") from None
         name = "Meta-SGD" if method.learn_step_size else "MAML"
         order = "second" if method.second_order else "first"
-        batch = "tasks in one batch" if self.network.own_layers else "tasks in one batch, by vmap"
+        by_vmap = ", tasks batched by vmap" * (device.type != "cpu" and not self.network.own_layers)
         return (
             f"{name} ({order} order, {method.steps} inner step(s), prior weight {method.prior_weight}, "
-            f"{method.geometry} head), {'task by task' if device.type == 'cpu' else batch}"
+            f"{method.geometry} head){by_vmap}"
         )
 
     @torch.no_grad()

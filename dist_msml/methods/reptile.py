@@ -65,7 +65,7 @@ class Reptile(Method):
         self.head = HeadStart(backbone.features, settings.episode.ways)
 
     def forward(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
-        return torch.cat([self.batched(group, stages) for group in tasks.groups()], 1)
+        return torch.cat([self.batched(group, stages) for group in self.network.groups(tasks)], 1)
 
     def batched(self, tasks: Tasks, stages: Sequence[int]) -> Tensor:
         """As `forward`, with all tasks in one batch on any device."""
@@ -82,7 +82,7 @@ class Reptile(Method):
         Engines average gradients over tasks and ranks, so plain descent on this is Reptile's update.
         """
         whole = Tasks(tasks.images, torch.cat([tasks.labels, answers], 1), tasks.ways, tasks.keys)
-        ends = [self._last(self._mini_batches(group)) for group in whole.groups()]
+        ends = [self._last(self._mini_batches(group)) for group in self.network.groups(whole)]
         start = self._start(tasks.ways)
         pull = (start * (start.detach() - torch.cat([end.weights for end in ends]))).sum(1)
         value = torch.cat([end.losses.by_stage for end in ends], 1)

@@ -17,6 +17,7 @@ from dist_msml.models.convolution import conv2d
 from dist_msml.models.layers import ConvNorm, Pass, TaskLinear, TaskNorm
 
 NORMS = (F.batch_norm, F.group_norm, F.instance_norm, F.layer_norm, F.rms_norm)
+SMALL_TASK_BYTES = 10 << 20  # of activations
 
 
 class Adaptable:
@@ -45,6 +46,14 @@ class Adaptable:
             piece = piece.view(flat.shape[:-1] + shape)
             named[name] = piece.movedim(-1, -3) if len(shape) == 4 else piece
         return named
+
+    def groups(self, tasks: Tasks) -> list[Tasks]:
+        """The batches in which to run these tasks.
+
+        On a CPU a large task runs alone, in the cache. Small ones go together, which saves calls.
+        """
+        small = self.own_layers and tasks.images.shape[1] * self.backbone.activation_bytes <= SMALL_TASK_BYTES
+        return tasks.one_by_one() if tasks.images.is_cpu and len(tasks) > 1 and not small else [tasks]
 
     def support(self, weights: Tensor, tasks: Tasks) -> Tensor:
         """weights [tasks, size] -> features [tasks, s, d]"""

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_msml.models.moments import affine, moments
+
 
 def ghost_batch_norm(
     layer: Any,
@@ -41,13 +43,12 @@ def ghost_batch_norm(
 
 def _all_groups_at_once(layer: Any, x: Tensor, groups: int, counted: bool) -> Tensor:
     """Slow as it stands, but it compiles to one reduction, and the rest fuses with the layers that follow."""
-    rows = x.movedim(1, -1).reshape(groups, -1, x.shape[1]).to(layer.weight.dtype)
-    variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
+    mean, variance = moments(x, groups, None)
     if counted:
-        unbiased = variance * (rows.shape[1] / (rows.shape[1] - 1))
-        layer.tally.add_(torch.cat([mean, unbiased, torch.ones_like(mean)], 1).detach().sum(0))
-    rows = (rows - mean) * (variance + layer.eps).rsqrt() * layer.weight + layer.bias
-    return rows.to(x.dtype).view(x.movedim(1, -1).shape).movedim(-1, 1)
+        count = x.numel() // mean.numel()
+        tally = torch.stack([mean, variance * (count / (count - 1)), torch.ones_like(mean)])
+        layer.tally.add_(tally.detach().sum(1))
+    return affine(x, *layer.scale_and_shift(mean, variance))
 
 
 class RunningStatistics:

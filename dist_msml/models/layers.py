@@ -19,7 +19,6 @@ from dist_msml.models.moments import affine, moments
 from dist_msml.models.patches import cut_patches, filter_and_pool, filtered_moments
 from dist_msml.models.shared_norm import Span, shared_batch_norm
 
-FEW_IMAGES = 16  # up to here, one call of PyTorch's norm costs less than the calls that avoid it
 MASKS = 1 << 20  # distinct dropout masks for a layer
 
 
@@ -162,22 +161,14 @@ class ConvNorm(nn.Module):
         return self._convolve(x, self.weight * scale[..., None, None, None], shift)
 
     def pooled(self, x: Tensor) -> Tensor:
-        """The 2x2 max-pool of `forward`. Under a task's statistics, the norm skips the full map."""
+        """The 2x2 max-pool of `forward`. Under a task's statistics, a first block skips the full map."""
         norm, now = self.norm, self.norm.scope.current
         if now.statistics == "task" and self.weight.shape[-3:].numel() < self.weight.shape[-4]:
             return self._pooled_from_patches(x, now)
         if now.groups:
             x = self._convolve(x, self.weight, None)
             return ghost_batch_norm(norm, x, now.groups, now.momentum > 0, lambda x: F.max_pool2d(x, 2))
-        few = now.tasks == 1 and now.reference is None and len(x) <= FEW_IMAGES
-        if now.statistics != "task" or few:
-            return F.max_pool2d(self(x), 2)
-        # The maximum commutes with a scale that is positive, so the filter takes the scale's sign.
-        sign = torch.ones_like(norm.weight).copysign(norm.weight.detach())
-        x = self._convolve(x, self.weight * sign[..., None, None, None], None)
-        mean, variance = moments(x, now.tasks, now.reference)
-        scale, shift = norm.scale_and_shift(mean * sign, variance)
-        return affine(F.max_pool2d(x, 2), scale * sign, shift)
+        return F.max_pool2d(self(x), 2)
 
     def _pooled_from_patches(self, x: Tensor, now: Pass) -> Tensor:
         patches = cut_patches(x, now.tasks, self.weight.shape[-1], self.stride)

@@ -84,9 +84,10 @@ def test_batched_equals_looped(name, backbone, norm):
 def test_a_methods_own_loss_is_the_mean_over_its_tasks(name, monkeypatch):
     method, (tasks, answers) = make(name, values=DROPOUT), sample()
     looped = (
-        sum(training_loss(method, *pair) for pair in zip(tasks.groups(), answers.split(1), strict=True)) / 2
+        sum(training_loss(method, *pair) for pair in zip(tasks.one_by_one(), answers.split(1), strict=True))
+        / 2
     )
-    monkeypatch.setattr(Tasks, "groups", lambda self: [self])  # as on a GPU
+    monkeypatch.setattr(Tasks, "one_by_one", lambda self: [self])  # as on a GPU
     together = training_loss(method, tasks, answers)
     assert_close(together, looped)
     assert_close(gradients_of(method, together), gradients_of(method, looped))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.communication import modelled_step
+from benchmarks.timeline import modelled_step
 from benchmarks.training import check_backbone, check_msml
 from benchmarks.workloads import Workload
 from dist_msml.core.errors import UserError

@@ -18,11 +18,11 @@ TEST = {
 def read(images: Files) -> Found | None:
     """`<Alphabet>/characterNN/*.png`."""
     characters = [f for f in images if len(f) > 1 and re.fullmatch(r"character\d\d", f[-1])]
-    if 2 * len(characters) < len(images) or all(_split(*f[-2:]) == "train" for f in characters):
+    if 2 * len(characters) < len(images) or all(split_of(*f[-2:]) == "train" for f in characters):
         return None
     found = Found("Omniglot, with the Vinyals split", name=BENCHMARK.name, rotations=BENCHMARK.rotations)
     for folder in characters:
-        drawings = found.images(_split(*folder[-2:]), "/".join(folder[-2:]))
+        drawings = found.images(split_of(*folder[-2:]), "/".join(folder[-2:]))
         # The official "small" zips repeat drawings of images_background.
         known = {os.path.basename(blob.name) for blob in drawings}
         drawings.extend(blob for blob in images[folder] if os.path.basename(blob.name) not in known)
@@ -36,10 +36,10 @@ def read(images: Files) -> Found | None:
 
 def place(classes: list[Key]) -> Placement:
     matches = {key: re.search(r"([^/]+)/(character\d\d)$", key[1]) for key in classes}
-    return {key: (_split(*match.groups()), match[0]) for key, match in matches.items() if match}
+    return {key: (split_of(*match.groups()), match[0]) for key, match in matches.items() if match}
 
 
-def _split(alphabet: str, character: str) -> str:
+def split_of(alphabet: str, character: str) -> str:
     if alphabet in TEST or (alphabet == "Gurmukhi" and int(character[-2:]) >= 42):
         return "test"
     return "val" if alphabet in VAL else "train"
