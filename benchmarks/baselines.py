@@ -1,5 +1,8 @@
 """MSML as others would write it, from the paper's description, on ordinary PyTorch layers."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,7 +28,7 @@ def plain_layer(ours: ConvNorm) -> nn.Module:
     outputs, inputs, kernel, _ = ours.weight.shape
     conv, norm = nn.Conv2d(inputs, outputs, kernel, ours.stride, ours.padding), PlainNorm(outputs)
     for plain, source in ((conv, ours), (norm, ours.norm)):
-        plain.load_state_dict(source.state_dict(), strict=False)
+        plain.to(ours.weight.device).load_state_dict(source.state_dict(), strict=False)
         for name, parameter in plain.named_parameters():
             parameter.requires_grad_(source.get_parameter(name).requires_grad)
     return nn.Sequential(conv, norm)
@@ -57,11 +60,15 @@ class Baseline:
 
     layout = torch.channels_last
 
-    def __init__(self, ours: MSML, bf16: bool) -> None:
-        self.net, self.stages, self.bf16 = plain_wrn(ours.backbone.net, self.layout), ours.stages, bf16
+    def __init__(self, ours: MSML, autocast: Callable[[], AbstractContextManager[object]]) -> None:
+        self.net, self.stages, self.autocast = (
+            plain_wrn(ours.backbone.net, self.layout),
+            ours.stages,
+            autocast,
+        )
         self.weight, self.bias = (nn.Parameter(p.detach().clone()) for p in (ours.weight, ours.bias))
         self.scale = ours.feature_transforms
-        self.step_sizes = ours.log_step_sizes.exp().tolist()
+        self.step_sizes = [ours.settings.step_size * factor for factor in ours.settings.step_factors()]
         trained, on_gpu = [p for p in self.net.parameters() if p.requires_grad], self.weight.is_cuda
         self.optimizer = torch.optim.Adam(trained, 1e-4, fused=on_gpu, capturable=on_gpu)
 
@@ -124,6 +131,6 @@ class Plain(Baseline):
         for layer in self.net.modules():
             if isinstance(layer, PlainNorm):
                 layer.tasks = len(images)
-        with torch.autocast(images.device.type, torch.bfloat16, self.bf16):
+        with self.autocast():
             features: Tensor = self.net(images.flatten(0, 1).contiguous(memory_format=self.layout))
         return self.scale(features.float()).unflatten(0, images.shape[:2])

@@ -45,6 +45,7 @@ class Row:
     ratio: float  # its time over the first rival's: the median over the rounds
     peak_mb: float | None  # beyond what was held before the call
     rounds: int
+    share_of_peak: float | None = None
 
 
 def compare(
@@ -61,7 +62,10 @@ def compare(
     Each is first called `warmup` times, then once for its peak memory. A quick one is repeated within
     each round until that takes `sample_seconds`. With no `rounds`, that one call is what is timed.
     """
-    device, (rounds, warmup) = torch.device(device), sized((rounds, warmup), (0, 0))
+    device = torch.device(device)
+    rounds, warmup, sample_seconds = sized(
+        (rounds, warmup, sample_seconds), (min(rounds, 1), min(warmup, 1), 0)
+    )
     peaks, calls = {}, {}
     samples: dict[str, list[float]] = {}
     for name, run in rivals.items():
@@ -141,14 +145,14 @@ def report(rows: Iterable[Row], device: torch.device | str, json_path: Path | No
     """Print a table, and append each row to `json_path`, as the rows come: a failure later loses none."""
     setting = environment(device)
     print(", ".join(f"{key} {value}" for key, value in setting.items()), end="\n\n")
-    print("| work | rival | median ms | spread | ratio | peak MB |\n|---|---|--:|--:|--:|--:|")
+    print("| work | rival | median ms | spread | ratio | peak MB | share of peak rate |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for row in rows:
         median = f"{row.median_ms:,.0f}" if row.median_ms >= 100 else f"{row.median_ms:.3g}"
         peak = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
-        print(
-            f"| {row.work} | {row.rival} | {median} | {row.spread:.0%} | {row.ratio:.2f}x | {peak} |",
-            flush=True,
-        )
+        share = "" if row.share_of_peak is None else f"{row.share_of_peak:.0%}"
+        cells = row.work, row.rival, median, f"{row.spread:.0%}", f"{row.ratio:.2f}x", peak, share
+        print("|", " | ".join(cells), "|", flush=True)
         if json_path:
             json_path.parent.mkdir(parents=True, exist_ok=True)
             with json_path.open("a", encoding="utf-8") as file:

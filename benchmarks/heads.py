@@ -1,6 +1,6 @@
 """Scores 1,000 episodes with each head that easyfsl has, against easyfsl, on one core.
 
-    python -m benchmarks.heads [1-shot] [5-shot]
+    python -m benchmarks.heads [1-shot] [5-shot] [sizes]
 
 Both sides get the same generated features, of ResNet-12's size and already transformed, and the same
 settings. Ours takes batches as large as `evaluate` does. easyfsl takes one episode at a time, so it is timed
@@ -18,14 +18,14 @@ import torch.nn.functional as F
 from easyfsl import methods as easyfsl
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, Work, run_suites
+from benchmarks.harness import Row, Work, run_suites, sized
 from dist_msml.core.world import World
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.methods import FeatureMethod, build_on, resolve
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings.recipes import overridden
 
-EPISODES, WAYS, QUERIES, FEATURES, ROUNDS = 1000, 5, 15, 640, 3
+EPISODES, WAYS, QUERIES, FEATURES, ROUNDS = sized(1000, 2), 5, 15, 640, sized(3, 2)
 
 
 class Rival(NamedTuple):
@@ -112,8 +112,8 @@ def race(name: str, rival: Rival, tasks: tuple[Tensor, Tensor, Tensor]) -> Itera
     ours, scaled = [], []
     for _ in range(ROUNDS):
         ours.append(cpu_seconds(lambda: [head.classify(x, y, q, WAYS, [1]) for x, y, q in batches]))
-        scaled.append(cpu_seconds(theirs) * EPISODES / rival.episodes)
-    times_of = {"ours": ours, f"easyfsl, from {rival.episodes} episodes": scaled}
+        scaled.append(cpu_seconds(theirs) * EPISODES / len(support))
+    times_of = {"ours": ours, f"easyfsl, from {len(support)} episodes": scaled}
     if name == "tim":  # what one would use in its place
         loop = build_head("msml", FEATURES, steps=20, step_size=0.03, use_queries=True)
         work = lambda: [loop.classify(x, y, q, WAYS, [20]) for x, y, q in batches]  # noqa: E731
@@ -131,7 +131,26 @@ def suite(shots: int, device: torch.device) -> Iterator[Row]:
         yield from race(name, rival, tasks)
 
 
+def sizes(device: torch.device) -> Iterator[Row]:
+    """Each head that needs no training, with its own defaults, far from the usual task."""
+    for ways, shots, features, tasks in [(2, 1, 64, 200), (50, 10, 2048, 2)][: sized(None, 1)]:
+        support, query = F.normalize(torch.rand(2, sized(tasks, 2), ways * shots, features), dim=-1)
+        task = support, torch.arange(ways).repeat(len(support), shots), query, ways
+        for name in (*RIVALS, "logistic", "soft-kmeans", "alpha-tim", "msml"):
+            head = build_head(name, features)
+            took = cpu_seconds(partial(head.classify, *task, list(head.stages)))
+            yield Row(
+                f"an episode of {ways} ways, {shots} shots, d={features}",
+                name,
+                1e3 * took / len(support),
+                0,
+                1,
+                None,
+                1,
+            )
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with torch.no_grad():
-        run_suites({f"{shots}-shot": partial(suite, shots) for shots in (1, 5)}, __doc__)
+        run_suites({f"{shots}-shot": partial(suite, shots) for shots in (1, 5)} | {"sizes": sizes}, __doc__)

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import Row, Work, compare, run_suites
+from benchmarks.harness import Row, Work, compare, run_suites, sized
 from dist_msml.training.engines.cuda_graph import record
 from msml_kernels import adapt_head, head_backend, polar, stiefel_project
 from msml_kernels.selfcheck import Inputs, random_tasks, relative_error
 
-STAGES = (21, 51, 100)
+STAGES = sized((21, 51, 100), (1, 2, 3))
 LEARNED = ("support", "query", "weight", "bias")
 TOLERANCE = 1e-3
 Head = Callable[..., Tensor]
@@ -102,8 +102,9 @@ def time_head(
     *,
     every_rival: bool = False,
 ) -> list[Row]:
+    tasks = sized(tasks, min(tasks, 2))
     work = f"adapt_head, {use.__name__}, {tasks:,} x {ways}-way {shots}-shot, d={d}"
-    made = random_tasks(tasks, ways, ways * shots, queries=15 * ways, features=d)
+    made = random_tasks(tasks, ways, ways * shots, queries=15 * ways, features=d, steps=STAGES[-1])
     inputs = {name: tensor.to(device) for name, tensor in made.items() if name != "prior_weight"}
     backend = head_backend(device, ways=ways, support=ways * shots)
     heads: dict[str, Head] = {
@@ -124,12 +125,12 @@ def time_head(
         doubled = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
         return use(functools.partial(adapt_head, backend="reference"), doubled)
 
-    return compare(work, checked(work, rivals, exact), device, rounds=5, warmup=0)
+    return compare(work, checked(work, rivals, exact), device, rounds=3, warmup=0)
 
 
 def head(device: torch.device) -> Iterator[Row]:
     """Forward and backward, 100 steps."""
-    for ways, shots in (5, 1), (5, 5), (20, 1), (20, 5):
+    for ways, shots in [(5, 1), (5, 5), (20, 1), (20, 5)][: sized(None, 1)]:
         yield from time_head(training, device, 32, ways, shots, every_rival=ways == 5)
 
 

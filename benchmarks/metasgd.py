@@ -1,6 +1,6 @@
 """Times a second-order Meta-SGD step, forward and backward, beside learn2learn, higher and torch.func.vmap.
 
-    python -m benchmarks.metasgd [--device cuda] [--ways 5 20] [--tasks 8] [--json FILE]
+    python -m benchmarks.metasgd [--device cuda] [--tasks 8] [--json FILE]
 
 All run the network of `metasgd_paper` in float32, from the same weights, on the same tasks. A library that
 is not installed is left out, and named.
@@ -9,7 +9,7 @@ is not installed is left out, and named.
 import argparse
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, Work, compare, report
+from benchmarks.harness import Row, Work, compare, report, sized
 from benchmarks.kernels import graphed
 from benchmarks.metasgd_rivals import Rival, WrittenOutNorm, as_rival
+from benchmarks.peak import arithmetic, with_share_of_peak
+from dist_msml.core.hardware import torch_settings
 from dist_msml.core.process import keep_freed_memory
 from dist_msml.core.world import single_process
 from dist_msml.data.tasks import Tasks
@@ -31,6 +33,7 @@ from dist_msml.settings.recipes import load_settings
 
 Forward = Callable[[Tasks], Tensor]
 LIBRARIES = ("learn2learn", "higher")
+SHAPES = [(5, 1), (5, 15), (20, 15)]  # ways, and queries of each
 
 
 def make_tasks(
@@ -99,34 +102,35 @@ def checked_steps(
     return steps
 
 
-def measure(device: torch.device, ways: int, count: int, rounds: int, compiled: bool = False) -> list[Row]:
-    chosen = [f"episode.ways={ways}", f"device={device.type}", "precision=fp32"]
+def measure(device: torch.device, ways: int, queries: int, count: int, compiled: bool) -> Iterator[Row]:
+    chosen = [f"episode.ways={ways}", f"episode.queries={queries}", f"device={device.type}", "precision=fp32"]
     libraries = [library for library in LIBRARIES if importlib.util.find_spec(library)]
     for library in set(LIBRARIES) - set(libraries):
         print(f"{library} is not installed, and is left out", file=sys.stderr)
     checked_steps(load_settings("metasgd_paper", [*chosen, "episode.queries=1"]), 2, torch.float64, libraries)
     steps = checked_steps(load_settings("metasgd_paper", chosen), count, torch.float32, libraries, compiled)
+    flop = arithmetic(steps["torch.func.vmap"])
     if device.type == "cuda":  # as `train` takes a step there
         graphs = {f"{name}, CUDA graph": graphed(steps[name]) for name in ("dist-msml", "torch.func.vmap")}
         steps = graphs | steps
-    work = f"Meta-SGD step, {count} tasks, {ways}-way 1-shot"
-    return compare(work, steps, device, rounds=rounds, warmup=int(device.type == "cuda"))
+    work = f"Meta-SGD step, {count} tasks, {ways}-way 1-shot, {queries} queries"
+    rows = compare(work, steps, device, rounds=5, warmup=int(device.type == "cuda"))
+    return with_share_of_peak(rows, flop, device, "fp32")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--ways", type=int, nargs="+", default=[5, 20])
     parser.add_argument("--tasks", type=int, help="in a step; by default 4 on a CPU and 16 on a GPU")
-    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compiled", action="store_true", help="also time vmap under torch.compile")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     device = torch.device(options.device)
     keep_freed_memory()
-    count = options.tasks or (4 if device.type == "cpu" else 16)
-    groups = (measure(device, ways, count, options.rounds, options.compiled) for ways in options.ways)
-    report((row for group in groups for row in group), device, options.json)
+    count = options.tasks or sized(4 if device.type == "cpu" else 16, 2)
+    with torch_settings(device, exact=True, deterministic=False):
+        groups = (measure(device, *shape, count, options.compiled) for shape in sized(SHAPES, SHAPES[:1]))
+        report((row for group in groups for row in group), device, options.json)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,20 @@ def command(*arguments: object) -> list[str]:
     return [sys.executable, "-m", f"dist_msml.{arguments[0]}", *map(str, arguments[1:])]
 
 
+def on_two_ranks(*arguments: object) -> list[str]:
+    """`arguments` are a module's name and its own."""
+    launch = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc_per_node=2 -m --"
+    return [sys.executable, "-m", *launch.split(), *map(str, arguments)]
+
+
 def timed(work: str, case: str, *arguments: object) -> Row:
-    """One run, start-up included, with the peak resident memory of its largest process."""
-    done = subprocess.run([sys.executable, "-S", "-c", STOPWATCH, *command(*arguments)], capture_output=True)
+    """One run of one of our commands."""
+    return timed_program(work, case, command(*arguments))
+
+
+def timed_program(work: str, case: str, words: list[str]) -> Row:
+    """Start-up included, with the peak resident memory of its largest process."""
+    done = subprocess.run([sys.executable, "-S", "-c", STOPWATCH, *words], capture_output=True)
     if done.returncode:
         raise SystemExit(f"{work} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
     seconds, kibibytes = map(float, done.stdout.split())

@@ -16,32 +16,33 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness import Row, compare, run_suites
-from benchmarks.workloads import Workload, stand_in_data
+from benchmarks.harness import Row, compare, run_suites, sized
+from benchmarks.processes import on_two_ranks
+from benchmarks.workloads import SHRUNK, Workload, stand_in_data
 from dist_msml.core.world import World, join_world
 from dist_msml.evaluation.scoring import Scorer
 from dist_msml.settings.recipes import load_settings
 
-SCORED = (20, 150)  # classes, and images in each
+SCORED = (20, sized(50, 25))  # classes, and images in each
 
 #: Does some work on a world's ranks, and returns its loss.
 Work = Callable[[], float]
 
 
 def task(world: World) -> Work:
-    load = Workload("msml_paper_1shot", world=world)
+    load = Workload("msml_paper_1shot", *SHRUNK, world=world)
     step = load.stepper(load.meta_training())
     return lambda: float(step())
 
 
 def pretraining(world: World) -> Work:
-    load = Workload("msml_mini_cpu", world=world)
+    load = Workload("msml_mini_cpu", *SHRUNK, world=world)
     step = load.stepper(load.pretraining())
     return lambda: sum(float(step()) for _ in range(3))
 
 
 def scoring(world: World) -> Work:
-    load = Workload("msml_mini_cpu", world=world)
+    load = Workload("msml_mini_cpu", *SHRUNK, f"eval.episodes={sized(2000, 4)}", world=world)
     scorer = Scorer(
         stand_in_data(*SCORED), load.settings.eval, load.settings.episode, load.settings.data, world
     )
@@ -54,8 +55,8 @@ def scoring(world: World) -> Work:
 
 
 CASES: dict[Callable[[World], Work], tuple[str, int]] = {
-    task: ("a one-task step of msml_paper_1shot", 3),
-    pretraining: ("three pretraining steps of msml_mini_cpu", 7),
+    task: ("a one-task step of msml_paper_1shot", 2),
+    pretraining: ("three pretraining steps of msml_mini_cpu", 5),
     scoring: (f"scoring msml_mini_cpu on {SCORED[0] * SCORED[1]:,} images", 3),
 }
 
@@ -81,8 +82,7 @@ def suite(build: Callable[[World], Work], world: World, _device: torch.device) -
 
 def main() -> None:
     if "RANK" not in os.environ:
-        launch = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc_per_node=2 -m --"
-        command = [sys.executable, "-m", *launch.split(), "benchmarks.ranks", *sys.argv[1:]]
+        command = on_two_ranks("benchmarks.ranks", *sys.argv[1:])
         sys.exit(
             subprocess.call(command, env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""})
         )

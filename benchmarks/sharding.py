@@ -21,7 +21,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.harness import _high_water_mark, _peak_and_seconds, environment
+from benchmarks.harness import _high_water_mark, _peak_and_seconds, environment, sized
 from benchmarks.workloads import stand_in_data
 from dist_msml.core.world import World, join_world
 from dist_msml.data.dataset import Dataset
@@ -34,6 +34,7 @@ from dist_msml.training.objectives.episodes import MetaTraining
 from dist_msml.training.plan import checkpoint_activations
 
 SMALL_TASKS = ["model.weights=random", "data.size=56", "train.queries=1", "train.steps=2"]
+SMALL_TASKS += sized([], ["model.options.depth=2"])
 ENGINES = {
     "ddp": [],
     "ddp, activation checkpointing": ["model.activation_checkpointing=true"],
@@ -118,7 +119,9 @@ def on_ranks(ranks: int, overrides: list[str]) -> dict[str, float]:
 def main() -> None:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[n for n in (1, 2, 4, 8) if n <= (gpus or 8)])
+    parser.add_argument(
+        "--ranks", type=int, nargs="+", default=[n for n in sized((1, 2, 4, 8), (2,)) if n <= (gpus or 8)]
+    )
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
     stand_in_data()  # written once, before the ranks read it

@@ -18,14 +18,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Row, run_suites, seconds
+from benchmarks.harness import Row, run_suites, seconds, sized
 from benchmarks.processes import command, write_photos
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SHRUNK, Workload
 from dist_msml.data.dataset import open_dataset
 from dist_msml.data.pool import Pool
 
 LATENCY = 0.03
-STEPS = 30
+STEPS = sized(15, 2)
 CASES = [("msml_omniglot", "meta_training"), ("msml_mini_cpu", "pretraining")]
 GPU_CASES = [("msml_paper_1shot", "meta_training")]
 
@@ -45,7 +45,7 @@ def run(
     recipe: str, phase: str, location: str, cache: Path, device: torch.device
 ) -> tuple[list[float], list[float], Tensor]:
     """The time of each step, the part of it spent waiting for images, and the losses."""
-    load = Workload(recipe, f"device={device.type}")
+    load = Workload(recipe, f"device={device.type}", *SHRUNK)
     with mock.patch.dict(os.environ, DIST_MSML_CACHE=str(cache), no_proxy="127.0.0.1"):
         pool = TimedPool(open_dataset(location), ["train"], load.settings.data, load.pool.budget, device)
         load.pool, pool.waits = pool, []
@@ -57,13 +57,13 @@ def run(
 def waiting(device: torch.device) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         data, caches = Path(scratch, "data"), (Path(scratch, f"cache{n}") for n in itertools.count())
-        photos = write_photos(Path(scratch, "photos"), 50, 500)
+        photos = write_photos(Path(scratch, "photos"), 50, sized(500, 20))
         subprocess.run(command("prepare", photos, "--out", data), check=True, stdout=subprocess.DEVNULL)
         serve = [sys.executable, "-m", "benchmarks.slow_server", str(data), str(LATENCY)]
         with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
             assert server.stdout
             url = server.stdout.readline().strip()
-            for recipe, phase in CASES + GPU_CASES * (device.type == "cuda"):
+            for recipe, phase in sized(CASES + GPU_CASES * (device.type == "cuda"), CASES[1:]):
                 cache = next(caches)
                 times, waits, losses = run(recipe, phase, url, cache, device)
                 local_times, _, local_losses = run(recipe, phase, str(data), next(caches), device)

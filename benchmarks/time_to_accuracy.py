@@ -2,9 +2,9 @@
 
     python -m benchmarks.time_to_accuracy FOLDER [maml] [metasgd] [protonet] [--device DEVICE]
 
-FOLDER holds images_background and images_evaluation, unpacked. Our time is that of `prepare` and of `train` with
-a method's quick recipe, from an empty cache, and the test classes are scored once. A rival is scored on them
-as it trains, and stops as soon as it reaches the target, or after PATIENCE times our time.
+FOLDER holds images_background and images_evaluation, unpacked. Our time is that of `prepare` and of `train`
+with a method's quick recipe, from an empty cache, and the test classes are scored once. A rival is scored
+on them as it trains, and stops as soon as it reaches the target, or after PATIENCE times our time.
 """
 
 import argparse
@@ -59,9 +59,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     print(", ".join(f"{key} {value}" for key, value in environment(options.device).items()), end="\n\n")
-    print(
-        "| method | ours | accuracy | rival | its time | its accuracy | ratio |\n|---|--:|--:|---|--:|--:|--:|"
-    )
+    print("| method | ours | accuracy | rival | its time | its accuracy | ratio |")
+    print("|---|--:|--:|---|--:|--:|--:|")
     for method in options.methods or RIVALS:
         took, accuracy = ours(method, options.files, options.device)
         its_time, best = theirs(method, options.files, options.device, took)

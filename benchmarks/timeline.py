@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.peak import FORMULAS
 from benchmarks.workloads import Workload
 from dist_msml.core.world import World
 
 GPUS = 8
+FLOP_COUNTS = FlopCounterMode(custom_mapping=FORMULAS).flop_registry
 FLOPS = {torch.bfloat16: 500e12, torch.float32: 50e12, torch.float64: 30e12}
 MEMORY_BYTES, MEMORY_SPEED = 80e9, 2.5e12
 KERNEL_SECONDS, LAUNCH_SECONDS = 2e-6, 10e-6  # the least that an operation takes the GPU, and its host
@@ -63,7 +65,7 @@ class Timeline(TorchDispatchMode):
         result = operation(*args, **kwargs or {})
         tensors = [t for t in tree_leaves((args, result)) if isinstance(t, Tensor) and t.is_meta]
         if tensors and not operation.is_view and "empty" not in operation.name():
-            count = flop_registry.get(operation.overloadpacket)
+            count = FLOP_COUNTS.get(operation.overloadpacket)
             flop = count(*args, **kwargs or {}, out_val=result) if count else 0
             # An operation that works in place names its result twice, and so counts a read and a write.
             size = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)

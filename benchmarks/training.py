@@ -1,12 +1,13 @@
 """Times the trainer's steps with WRN-22-10, beside the published algorithm and plain PyTorch.
 
-    python -m benchmarks.training [msml] [pretraining] [testing] [data] [compiled] [--json FILE]
+    python -m benchmarks.training [msml] [published] [pretraining] [testing] [data] [compiled] [--json FILE]
 
 On a CPU a step takes many seconds, so the work is smaller and has fewer rounds.
 """
 
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,12 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.baselines import Plain, Published, plain_wrn
-from benchmarks.harness import Row, Work, compare, run_suites
+from benchmarks.harness import Row, Work, compare, run_suites, sized
 from benchmarks.kernels import graphed
-from benchmarks.workloads import Workload, stand_in_data
+from benchmarks.peak import arithmetic, precisions, with_share_of_peak
+from benchmarks.workloads import SHRUNK, Workload, stand_in_data
 from dist_msml.data.augment import Transform
 from dist_msml.evaluation.features import FeatureBank
 from dist_msml.evaluation.scoring import Scorer
+from dist_msml.methods.base import fastest_update
 from dist_msml.methods.msml import MSML
 from dist_msml.models.layers import Pass
 
@@ -52,16 +55,18 @@ def msml_rivals(load: Workload) -> dict[str, Work]:
     task = (batch[:, :s], labels[:s], batch[:, s:], labels[s:])
     return {
         "ours": load.stepper(phase),
-        "plain": partial(Plain(method, load.world.bf16).step, *task),
-        "published": partial(Published(method, False).step, *task),
+        "plain": partial(Plain(method, load.world.autocast).step, *task),
+        "published": partial(Published(method, nullcontext).step, *task),
     }
+
+
+def paper(device: torch.device, shots: int, *overrides: str) -> Workload:
+    return Workload(f"msml_paper_{shots}shot", f"device={device.type}", *SHRUNK, *overrides)
 
 
 def check_msml(device: torch.device, *overrides: str) -> None:
     still = ("train.augment.area=None", "train.augment.flip=false", "train.tasks_per_step=2")
-    load = Workload(
-        "msml_paper_1shot", f"device={device.type}", *CHECKED, *still, "train.fixed_tasks=2", *overrides
-    )
+    load = paper(device, 1, *CHECKED, *still, "train.fixed_tasks=2", *overrides)
     rivals = msml_rivals(load)
     losses = {name: torch.stack([run(), run()]) for name, run in rivals.items()}  # type: ignore[list-item]
     for name, loss in losses.items():
@@ -72,27 +77,33 @@ def msml(device: torch.device) -> Iterator[Row]:
     """A meta-training step of the paper's recipe."""
     check_msml(device)
     on_gpu = device.type == "cuda"
-    for shots, tasks in itertools.product((1, 5), (1, 8) if on_gpu else (1,)):
-        settings = (f"msml_paper_{shots}shot", f"device={device.type}", f"train.tasks_per_step={tasks}")
-        rivals = msml_rivals(Workload(*settings))
-        work, published = f"MSML step, {tasks} x 5-way {shots}-shot", rivals["published"]
-        if tasks > 1 or not on_gpu:
+    for precision, shots, tasks in itertools.product(
+        precisions(device), sized((1, 5), (1,)), (1, 8)[: 1 + on_gpu]
+    ):
+        load = paper(device, shots, f"train.tasks_per_step={tasks}", f"precision={precision}")
+        work, rivals = f"MSML step, {tasks} x 5-way {shots}-shot, {precision}", msml_rivals(load)
+        flop = arithmetic(rivals["plain"])
+        if tasks > 1 or not on_gpu:  # on a CPU it takes minutes: see `published`
             del rivals["published"]
         if on_gpu:
             rivals["plain, CUDA graph"] = graphed(rivals["plain"])
-        yield from compare(work, rivals, device, rounds=3 if on_gpu else 2, warmup=2 if on_gpu else 0)
-        if not on_gpu:  # minutes a step: once is all that it gets
-            yield from compare(
-                f"{work}, once", {"ours": rivals["ours"], "published": published}, device, rounds=0
-            )
+        rows = compare(work, rivals, device, rounds=3 if on_gpu else 1, warmup=2 if on_gpu else 0)
+        yield from with_share_of_peak(rows, flop, device, precision)
+
+
+def published(device: torch.device) -> Iterator[Row]:
+    """One step of the algorithm as its paper gives it."""
+    rivals = msml_rivals(paper(device, 1))
+    del rivals["plain"]
+    yield from compare("MSML step, 1 x 5-way 1-shot, once", rivals, device, rounds=0, warmup=0)
 
 
 def compiled(device: torch.device) -> Iterator[Row]:
     """Steps as the default `compile` takes them on a GPU, beside plain ones."""
-    for recipe, phase in COMPILED if device.type == "cuda" else ():
+    for recipe, phase in sized(COMPILED, COMPILED[3:4]) if device.type == "cuda" else ():
         steps = {}
         for mode in ("auto", "none"):
-            load = Workload(recipe, f"device={device.type}", f"compile={mode}")
+            load = Workload(recipe, f"device={device.type}", f"compile={mode}", *SHRUNK)
             steps[f"compile={mode}"] = load.stepper(getattr(load, phase)())
         yield from compare(f"{recipe}, {phase.replace('_', '-')}", steps, device, rounds=3, warmup=2)
 
@@ -114,47 +125,51 @@ def check_backbone(device: torch.device, how: Pass) -> None:
     agree("our gradient", ours, theirs, tolerance=2e-2)  # rounding flips a few ReLUs
 
 
-def pretraining(device: torch.device) -> Iterator[Row]:
-    """A pretraining step. An epoch of the paper's recipe is 48,000 images."""
-    check_backbone(device, Pass("batch"))
-    batch = 128 if device.type == "cuda" else 32
-    load = Workload("msml_paper_1shot", f"device={device.type}", f"pretrain.batch={batch}")
-    ours = load.stepper(load.pretraining())
-    classifier = nn.Sequential(nn.Linear(640, 1000), nn.ReLU(), nn.Linear(1000, 20)).to(device)
-    net = nn.Sequential(plain_wrn(load.method.backbone.net), classifier)
-    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, weight_decay=5e-4, nesterov=True)
-    (images,) = load.pool.stream([np.arange(batch)])
-    images, labels = Transform(load.settings.data, device)(images), torch.arange(batch, device=device) % 20
+def plain_pretraining(load: Workload) -> Work:
+    own, device, backbone = load.settings.pretrain, load.world.device, load.method.backbone
+    classifier = nn.Sequential(nn.Linear(backbone.features, 1000), nn.ReLU(), nn.Linear(1000, 20)).to(device)
+    net = nn.Sequential(plain_wrn(backbone.net), classifier)
+    options = fastest_update(device)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True, **options)
+    side = own.side(load.settings.data)
+    images = torch.randn(own.batch, side, side, 3, device=device).movedim(-1, 1)
+    labels = torch.arange(own.batch, device=device) % 20
 
-    def plain() -> None:
+    def step() -> None:
         optimizer.zero_grad()
         with load.world.autocast():
-            loss = F.cross_entropy(net(images), labels)
+            loss = F.cross_entropy(net(images).float(), labels)
         loss.backward()
         optimizer.step()
 
-    rounds, warmup = (7, 3) if device.type == "cuda" else (2, 0)
-    yield from compare(
-        f"pretraining step, {batch} images",
-        {"ours": ours, "plain": plain},
-        device,
-        rounds=rounds,
-        warmup=warmup,
-    )
+    return step
+
+
+def pretraining(device: torch.device) -> Iterator[Row]:
+    """A pretraining step. An epoch of the paper's recipe is 48,000 images."""
+    check_backbone(device, Pass("batch"))
+    batch, rounds, warmup = (128, 7, 3) if device.type == "cuda" else (32, 2, 0)
+    for precision in precisions(device):
+        load = paper(device, 1, f"pretrain.batch={sized(batch, 8)}", f"precision={precision}")
+        rivals = {"ours": load.stepper(load.pretraining()), "plain": plain_pretraining(load)}
+        rows = compare(
+            f"pretraining step, {batch} images, {precision}", rivals, device, rounds=rounds, warmup=warmup
+        )
+        yield from with_share_of_peak(rows, arithmetic(rivals["plain"]), device, precision)
 
 
 def testing(device: torch.device) -> Iterator[Row]:
     """10,000 episodes with frozen statistics. A CPU gets fewer images, which leaves less to hide behind."""
     check_backbone(device, Pass())
-    dataset = stand_in_data(20, 600 if device.type == "cuda" else 40)
+    dataset = stand_in_data(20, sized(600 if device.type == "cuda" else 25, 25))
     head = (
         "model.norm=frozen",
         "method.head_start=class_means",
         "method.feature_length=10",
         "method.feature_limit=None",
-        "eval.episodes=10000",
+        f"eval.episodes={sized(10_000, 4)}",
     )
-    load = Workload("msml_paper_1shot", f"device={device.type}", *head)
+    load = paper(device, 1, *head)
     settings, world, backbone = load.settings, load.world, load.method.backbone
     scorer = Scorer(dataset, settings.eval, settings.episode, settings.data, world)
     rows, net, transform = (
@@ -195,12 +210,14 @@ def data_rivals(load: Workload) -> dict[str, Work]:
 def data(device: torch.device) -> Iterator[Row]:
     """All the data work of a step, as a share of the step, with the pool resident and in windows."""
     recipes = ["msml_omniglot", "msml_mini_cpu"] + ["msml_paper_1shot"] * (device.type == "cuda")
-    for recipe, (pool, budget) in itertools.product(recipes, {"resident": 4, "windows": 0.0004}.items()):
-        load = Workload(recipe, f"device={device.type}", f"data.memory_gb={budget}")
+    for recipe, (pool, budget) in itertools.product(
+        sized(recipes, recipes[1:2]), {"resident": 4, "windows": 0.0004}.items()
+    ):
+        load = Workload(recipe, f"device={device.type}", f"data.memory_gb={budget}", *SHRUNK)
         yield from compare(f"data, {recipe}, {pool}", data_rivals(load), device, rounds=5, sample_seconds=0.2)
 
 
-SUITES = {suite.__name__: suite for suite in (msml, pretraining, testing, data, compiled)}
+SUITES = {suite.__name__: suite for suite in (msml, published, pretraining, testing, data, compiled)}
 
 if __name__ == "__main__":
     run_suites(SUITES, __doc__)

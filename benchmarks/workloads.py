@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from benchmarks.harness import sized
 from dist_msml.core.files import cache_dir
 from dist_msml.core.world import World, single_process
 from dist_msml.data.dataset import Dataset, open_dataset
@@ -17,6 +18,12 @@ from dist_msml.training.compiling import engine_for
 from dist_msml.training.objectives.episodes import MetaTraining
 from dist_msml.training.objectives.pretraining import Pretraining
 from dist_msml.training.phase import Phase
+
+#: For an MSML recipe in a rehearsal.
+SHRUNK: tuple[str, ...] = sized(
+    (),
+    ("model.backbone=wrn-10-1", "data.size=16", "data.resize=16", "method.steps=3", "method.stages=[1,2,3]"),
+)
 
 
 def stand_in_data(classes: int = 20, images: int = 25) -> Dataset:

@@ -26,7 +26,7 @@ from msml_kernels.reference import Loop
 def is_cheaper(s: int, d: int, n: int, steps: int) -> bool:
     """Whether this form takes fewer multiplications than the plain one."""
     m = n + s
-    return s * m * d + steps * n * (s * m + s * n + m * n) < steps * n * (2 * s * d + s * n + d * n)
+    return s * m * d + steps * n * (s * m + s * n + m * n) < steps * n * 2 * d * (s + n)
 
 
 def adapt_head(

@@ -62,14 +62,14 @@ def _forward(
         product = _times(coef, support_gram)
         chances = (product + bias).softmax(1)
         error = (chances if loop.second_order else chances.detach()) - targets
-        mix = decay.addcmul(_times(product, error.transpose(1, 2)), rate) if loop.stiefel else decay
+        update = error if loop.in_span else _times(error, gram.transpose(1, 2))
+        # Z E^T is also W^T (E X)^T, which is the smaller product in the plain form.
+        left = product if loop.in_span else coef
+        mix = decay.addcmul(_times(left, update.transpose(1, 2)), rate) if loop.stiefel else decay
         if history is not None:
-            history += coef, bias, product, chances, error, mix
+            history += coef, bias, product if loop.in_span else update, chances, error, mix
         coef = _times(mix, coef) if loop.stiefel else coef * prior
-        if loop.in_span:
-            coef.narrow(2, 0, s).addcmul_(error, rate, value=-1)
-        else:
-            coef.addcmul_(_times(error, gram.transpose(1, 2)), rate, value=-1)
+        coef.narrow(2, 0, update.shape[2]).addcmul_(update, rate, value=-1)
         bias = (bias * prior).addcmul_(error.sum(2, keepdim=True), rate, value=-1)
         if loop.retract:
             overlaps = (coef @ gram if loop.in_span else coef).double() @ coef.double().mT  # W^T W
@@ -90,33 +90,35 @@ def _reverse(
     want_prior: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """The gradients of gram, start, rates and prior. d_x is the loss's gradient in x."""
-    m, s = gram.shape[1:3]
+    m = gram.shape[1]
     gram_t = gram.transpose(1, 2).contiguous()
     stages = dict(zip(loop.stages, d_states.unbind(1), strict=True))
     d_coef, d_bias = (part.new_zeros(part.shape) for part in history[:2])
     d_gram, d_rates, d_prior = torch.zeros_like(gram), [], torch.zeros_like(prior)
     waiting: list[tuple[Tensor, Tensor]] = []
     for step, rate in reversed(list(enumerate(rates))):
-        coef, bias, product, chances, error, mix = history[6 * step : 6 * step + 6]
+        coef, bias, kept, chances, error, mix = history[6 * step : 6 * step + 6]
+        left, update = (kept, error) if loop.in_span else (coef, kept)
         if step + 1 in stages:
             d_coef += stages[step + 1].narrow(2, 0, m)
             d_bias += stages[step + 1].narrow(2, m, 1)
         if want_prior:
             d_prior += _inner(d_coef, coef) + _inner(d_bias, bias)
-        # d_error and d_product leave out the factor `rate`.
-        if loop.in_span:
-            d_update = d_coef.narrow(2, 0, s)
-        else:
-            d_update = _times(d_coef, gram)
-            _add_times(d_gram, d_coef.transpose(1, 2), error * -rate)
-        d_error, d_product = (d_update + d_bias).neg_(), None
+        # d_update, d_left, d_error and d_product leave out the factor `rate`.
+        d_update, d_left = d_coef.narrow(2, 0, update.shape[2]).neg(), None
         if loop.stiefel:
             d_mix = _times(d_coef, coef.transpose(1, 2))
-            d_error += _times(d_mix.transpose(1, 2), product)
-            d_product = _times(d_mix, error)
+            d_update += _times(d_mix.transpose(1, 2), left)
+            d_left = _times(d_mix, update)
+        d_coef = _times(mix.transpose(1, 2), d_coef) if loop.stiefel else d_coef.mul_(prior)
+        if loop.in_span:
+            d_error, d_product = d_update.sub_(d_bias), d_left
+        else:
+            d_error, d_product = _times(d_update, gram).sub_(d_bias), None
+            _add_times(d_gram, d_update.mul_(rate).transpose(1, 2), error)
+            d_coef = d_coef if d_left is None else d_coef.addcmul_(d_left, rate)
         if want_rates:
             d_rates.append(_inner(d_error, error))
-        d_coef = _times(mix.transpose(1, 2), d_coef) if loop.stiefel else d_coef.mul_(prior)
         d_bias *= prior
         if loop.second_order:
             d_logits = d_error.mul_(chances)

@@ -9,7 +9,7 @@ from dist_msml.core.world import World
 from dist_msml.training import compiling
 from dist_msml.training.engines import cuda_graph
 from dist_msml.training.engines.base import DataParallel
-from dist_msml.training.engines.compiled import Compiled
+from dist_msml.training.engines.compiled import Compiled, fuse_backbone
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="there is no GPU")
@@ -85,10 +85,18 @@ def test_replayed_steps_are_the_plain_ones(name, capsys):
 def test_a_backbone_with_dropout_compiles_to_one_graph_that_takes_the_same_steps(name, monkeypatch, capsys):
     counter, real = CompileCounter(), torch.compile
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda net, **options: real(net, backend=counter, **options))
+    monkeypatch.setattr(torch, "compile", lambda net, **options: real(net, **options | {"backend": counter}))
     assert_same(trained(CASES[name], fuse=True), trained(CASES[name]))
     assert counter.frame_count == 1
     assert "not compiled" not in capsys.readouterr().err
+
+
+def test_it_is_one_graph_without_a_plain_step_first_as_on_several_ranks():
+    counter, (load, phase) = CompileCounter(), build(*CASES["muon"])
+    torch.compiler.reset()
+    fuse_backbone(phase.fusable, counter)
+    DataParallel(phase.update, load.world).step(next(phase.batches(0)))
+    assert counter.frame_count == 1
 
 
 def test_a_compiler_that_computes_something_else_is_not_used(monkeypatch, capsys):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_msml.core.world import World
 from dist_msml.models.backbone import Backbone
+from dist_msml.models.layers import Pass
 from dist_msml.training.engines.base import DataParallel, Part, Update
 from dist_msml.training.engines.cuda_graph import Step, StepGraph
 
@@ -114,8 +115,12 @@ class Compiled(DataParallel):
                 tensor.copy_(value)
 
 
-def fuse_backbone(backbone: Backbone) -> None:
-    backbone.fused = torch.compile(backbone.net.__call__, dynamic=False)
+@torch.no_grad()
+def fuse_backbone(backbone: Backbone, compiler: Any = "inductor") -> None:
+    if backbone.has_dropout:  # it makes its masks on first use, which would break the graph
+        image = next(backbone.parameters(), torch.empty(0)).new_zeros(1, *backbone.image_shape)
+        backbone(image, Pass(keys=image.new_zeros(1, dtype=torch.long)))
+    backbone.fused = torch.compile(backbone.net.__call__, backend=compiler, dynamic=False)
 
 
 def _agreed(found: Trial, expected: Trial, limits: Trial) -> Trial:
