@@ -31,8 +31,8 @@ def images_at_once(backbone: Backbone, world: World) -> int:
 class FeatureBank:
     """The features of the pool rows that appear in `wanted`. The ranks share the work and the result.
 
-    Row r + k len(pool) is image r after k quarter turns. With `keep`, the features are read from the cache
-    on disk and added to it.
+    Row r + k len(pool) is image r rotated by k times 90 degrees. With `keep`, the features are read from the
+    cache on disk and added to it.
     """
 
     def __init__(

@@ -26,8 +26,8 @@ MASKS = 1 << 20  # distinct dropout masks for a layer
 class Pass:
     """How one run of a backbone treats its images, which lie task after task.
 
-    statistics  `running`: the stored ones. `task`: each task's own. `batch`: those of all the images,
-                which also move the stored ones by `momentum`, as in pretraining.
+    statistics  `running`: the running statistics. `task`: each task's own. `batch`: those of all the images,
+                which also move the running statistics by `momentum`, as in pretraining.
     reference   for `task`, how many of a task's first images give its statistics; None for all
     keys        [images], picking each image's dropout masks; None turns dropout off
     sum_ranks   for `batch`, sums a tensor in place over the ranks that share the batch

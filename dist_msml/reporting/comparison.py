@@ -1,4 +1,4 @@
-"""From the cells of a comparison to its rows: seeds joined, differences paired, published figures beside."""
+"""From the cells of a comparison to its rows: seeds joined, differences paired, published results beside."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 from dist_msml.data.dataset import Dataset
 from dist_msml.evaluation.comparison import Cell, Column
 from dist_msml.evaluation.entries import short_name
-from dist_msml.reporting.literature import Figure, benchmark_of, published
+from dist_msml.reporting.literature import Published, benchmark_of, published
 from dist_msml.reporting.runs import Run
 from dist_msml.settings.identity import differences
 
@@ -26,7 +26,7 @@ class Outcome:
 
     #: One for each seed.
     cells: list[Cell]
-    published: Figure | None
+    published: Published | None
     #: Each episode's accuracy less that of the row `against`.
     gains: np.ndarray | None = None
 
@@ -113,7 +113,7 @@ def _pair(row: Row, reference: Row) -> None:
             outcome.gains = ours.mean(0) - theirs.mean(0)
 
 
-def _published(benchmark: str | None, cell: Cell, run: Run) -> Figure | None:
+def _published(benchmark: str | None, cell: Cell, run: Run) -> Published | None:
     elsewhere = run.results["data_hash"] != cell.dataset.data_hash
     if cell.entry.untrained or elsewhere or cell.column.which.split != "test":
         return None

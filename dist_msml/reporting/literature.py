@@ -7,13 +7,13 @@ from dist_msml.importers.benchmarks import by_name, recognise
 from dist_msml.settings import EpisodeSettings, MethodSettings
 
 
-class Figure(NamedTuple):
+class Published(NamedTuple):
     accuracy: float
     backbone: str
 
 
 #: By benchmark and `episode.query_dirichlet`, then by method: the backbone, and percent at 1 and at 5 shots.
-FIGURES: dict[tuple[str, float | None], dict[str, tuple[str, float, float]]] = {
+ACCURACIES: dict[tuple[str, float | None], dict[str, tuple[str, float, float]]] = {
     ("mini-imagenet", None): {
         "matching": ("Conv4", 43.56, 55.31),
         "maml": ("Conv4", 48.70, 63.11),
@@ -54,18 +54,18 @@ def benchmark_of(dataset: Dataset) -> str | None:
     classes: list[tuple[str | None, str]] = [
         (split, entry.name) for split in dataset.splits for entry in dataset.stored_classes(split)
     ]
-    if any(dataset.name == name for name, _ in FIGURES) and by_name(dataset.name).fits(classes):
+    if any(dataset.name == name for name, _ in ACCURACIES) and by_name(dataset.name).fits(classes):
         return dataset.name
     return recognise(classes)
 
 
-def published(benchmark: str | None, method: MethodSettings, shape: EpisodeSettings) -> Figure | None:
+def published(benchmark: str | None, method: MethodSettings, shape: EpisodeSettings) -> Published | None:
     name = method.name
     if name == "metasgd" and not getattr(method, "learn_step_size", False):
         name = "maml"
     if getattr(method, "use_queries", False):  # the paper's is inductive
         return None
-    found = FIGURES.get((benchmark or "", shape.query_dirichlet), {}).get(name)
+    found = ACCURACIES.get((benchmark or "", shape.query_dirichlet), {}).get(name)
     if not found or (shape.ways, shape.queries) != (5, 15) or shape.shots not in (1, 5):
         return None
-    return Figure(found[1] if shape.shots == 1 else found[2], found[0])
+    return Published(found[1] if shape.shots == 1 else found[2], found[0])

@@ -1,4 +1,4 @@
-"""Each table's rows, with the papers' figures."""
+"""Each table's rows, with the papers' accuracies."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

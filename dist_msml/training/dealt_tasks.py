@@ -16,7 +16,7 @@ from torch import Tensor
 from dist_msml.evaluation.runner import TaskRunner
 from dist_msml.evaluation.sharing import Deal
 from dist_msml.training.division import Division
-from dist_msml.training.engines.base import Part
+from dist_msml.training.engines.base import MicroBatch
 
 
 @dataclass
@@ -31,20 +31,20 @@ class DealtTasks:
     heads: Callable[[Tensor], Tensor]
     metrics: int
 
-    def parts(self) -> list[Part]:
+    def micro_batches(self) -> list[MicroBatch]:
         """Every rank has equally many, and runs the backbone equally often in each."""
         if not self._trains_backbone:
             return [self._through_heads]
         if not self.division.recompute:
             return [self._through_heads, self._through_kept_graph]
-        return [self._through_heads, *(partial(self._again, batch) for batch in self._micro_batches)]
+        return [self._through_heads, *(partial(self._again, batch) for batch in self._slices)]
 
     @cached_property
     def _trains_backbone(self) -> bool:
         return any(parameter.requires_grad for parameter in self.runner.method.backbone.parameters())
 
     @cached_property
-    def _micro_batches(self) -> list[slice]:
+    def _slices(self) -> list[slice]:
         share, own = self.deal.tasks * self.deal.images / self.deal.world.size, len(self.pixels)
         count = min(math.ceil(math.ceil(share) / (self.division.micro_batch or math.inf)) or 1, int(share))
         return [slice(own * index // count, own * (index + 1) // count) for index in range(count)]
@@ -55,7 +55,7 @@ class DealtTasks:
 
     def _through_heads(self) -> Tensor:
         with torch.set_grad_enabled(not self.division.recompute):
-            self._own = torch.cat([self._embed(batch) for batch in self._micro_batches])
+            self._own = torch.cat([self._embed(batch) for batch in self._slices])
         self._features = self.deal.gather(self._own).requires_grad_(self._trains_backbone)
         mine = self._features[self.deal.heads]
         return self.heads(mine) if len(mine) else mine.new_zeros(self.metrics, requires_grad=True)

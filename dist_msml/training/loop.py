@@ -46,15 +46,15 @@ class Loop:
         progress, phase, every = self.progress, self.phase, self.job.settings.train
         self._validate()
         with self.job.world.progress(progress.phase, phase.steps, "step", progress.step) as bar:
-            for parts in phase.batches(progress.step):
+            for micro_batches in phase.batches(progress.step):
                 self.job.stop.check()
-                rate = self.engine.scale_learning_rates(phase.learning_rate_factor(progress.step))
-                self.totals += self.engine.step(parts)
+                lr = self.engine.scale_learning_rates(phase.learning_rate_factor(progress.step))
+                self.totals += self.engine.step(micro_batches)
                 progress.step += 1
                 progress.unlogged += 1
                 last = progress.step == phase.steps
                 if last or progress.step % every.log_every == 0:
-                    bar.set_postfix(loss=f"{self._log(rate):.3f}", refresh=False)
+                    bar.set_postfix(loss=f"{self._log(lr):.3f}", refresh=False)
                 elif progress.step % CHECK_EVERY == 0:
                     self._finite_totals()
                 bar.update()
@@ -69,7 +69,7 @@ class Loop:
             raise self.job.diverged("loss is")
         return totals
 
-    def _log(self, rate: float) -> float:
+    def _log(self, lr: float) -> float:
         progress = self.progress
         metrics = [total / progress.unlogged for total in self._finite_totals()]
         unit, count = self.phase.consumes
@@ -77,7 +77,7 @@ class Loop:
         if self.job.world.leader:
             row = {"phase": progress.phase, "step": progress.step, **self.phase.name_metrics(metrics)}
             memory = peak_memory_gb(self.job.world.device)
-            self.job.log(row | {"lr": rate, f"{unit}_per_second": speed, "peak_memory_gb": memory})
+            self.job.log(row | {"lr": lr, f"{unit}_per_second": speed, "peak_memory_gb": memory})
         self.totals.zero_()
         progress.unlogged = 0
         self.clock, self.clocked_step = time.perf_counter(), progress.step

@@ -34,7 +34,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        rate = group["params"][0].new_ones(()) * group["lr"]  # in a CUDA graph, lr is a tensor
+        lr = group["params"][0].new_ones(()) * group["lr"]  # in a CUDA graph, the learning rate is a tensor
         for weight in group["params"]:
             if not (state := self.state[weight]):
                 state["momentum_buffer"] = torch.zeros_like(weight)
@@ -45,7 +45,7 @@ class Muon(torch.optim.Optimizer):
             with self.world.autocast():
                 move = even_out(direction.flatten(1)).reshape(direction.shape).movedim(-1, 1)
             norm = weight.norm()
-            weight.mul_(len(weight) ** 0.5 / norm).addcmul_(move, rate, value=-1)
+            weight.mul_(len(weight) ** 0.5 / norm).addcmul_(move, lr, value=-1)
             if self.keep_scale:
                 weight.mul_(norm / weight.norm())
         if self.world.size > 1:

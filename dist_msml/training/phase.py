@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dist_msml.models.backbone import Backbone
 from dist_msml.settings import ScheduleSettings
-from dist_msml.training.engines.base import Part, Update
+from dist_msml.training.engines.base import MicroBatch, Update
 
 
 class Phase(ABC):
@@ -21,8 +21,8 @@ class Phase(ABC):
     images: float = 0
 
     @abstractmethod
-    def batches(self, start: int) -> Iterator[Iterable[Part]]:
-        """This rank's parts of every step after `start`."""
+    def batches(self, start: int) -> Iterator[Iterable[MicroBatch]]:
+        """This rank's micro-batches of every step after `start`."""
 
     @abstractmethod
     def learning_rate_factor(self, step: int) -> float:

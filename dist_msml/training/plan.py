@@ -38,7 +38,7 @@ class Plan:
 
     @cached_property
     def classes(self) -> list[str]:
-        """The identities of the training classes."""
+        """The identities of the base classes."""
         return class_identities(self.dataset, self.settings.data.training_splits)
 
     @property
@@ -152,7 +152,7 @@ def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     if train.steps:
         if settings.train.turn_classes and dataset.rotated:
             raise UserError(
-                f"the rotations of {dataset.name} are classes already, so turning could make two classes "
+                f"the rotations of {dataset.name} are classes already, so rotating could make two classes "
                 "of a task the same: set train.turn_classes=false"
             )
         keys = (f"{'train' if getattr(train, key) else 'episode'}.{key}" for key in ("ways", "queries"))
@@ -169,7 +169,7 @@ def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
         parts = batch // max(2, world.size)
         cures = [*[f"pretrain.batch={least}"] * (images >= least), *[f"pretrain.parts={parts}"] * (parts > 0)]
         raise UserError(
-            f"a pretraining batch of {batch} images in {pretrain.parts} part(s) is too small for "
+            f"a pretraining batch of {batch} images in {pretrain.parts} micro-batch(es) is too small for "
             f"{world.size} rank(s): set {' or '.join(cures or ['pretrain.epochs=0'])}"
         )
 

@@ -1,4 +1,4 @@
-"""A whole run: pretrain, meta-train, choose a checkpoint, test it once. Any part may be a resume."""
+"""A whole run: pretrain, meta-train, choose a checkpoint, test it once. It resumes at any point."""
 
 from contextlib import ExitStack
 from dataclasses import asdict, replace

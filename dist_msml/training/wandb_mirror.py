@@ -57,7 +57,7 @@ class Mirror:
     def _log_results(self, results: dict[str, Any]) -> None:
         for step, accuracy in results.pop("accuracy_by_step").items():
             self._log({"inner/step": int(step), "inner/accuracy": accuracy})
-        # The split is in the name, so that a sweep of final/val_accuracy cannot be given a test figure.
+        # The split is in the name, so that a sweep of final/val_accuracy cannot be given a test metric.
         final = {f"final/{results['split']}_{key}": results[key] for key in ("accuracy", "ci95")}
         self.run.log(final)
         self.run.summary.update({f"results/{key}": value for key, value in results.items()})

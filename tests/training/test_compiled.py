@@ -64,9 +64,9 @@ def trained(case, fuse=False, graph=False, change=lambda phase: None):
         engine = Compiled(phase.update, load.world, phase.fusable if fuse else None, graph, resumed=False)
     losses = []
     with load.world.arithmetic():
-        for factor, parts in zip((0.1, 0.2, 0.05, 0.1, 0.01), phase.batches(0), strict=False):
+        for factor, micro_batches in zip((0.1, 0.2, 0.05, 0.1, 0.01), phase.batches(0), strict=False):
             engine.scale_learning_rates(factor)
-            losses.append(engine.step(parts)[0])
+            losses.append(engine.step(micro_batches)[0])
     return torch.stack(losses), weights() - start
 
 

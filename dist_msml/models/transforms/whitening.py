@@ -1,6 +1,6 @@
 """Damps the directions in which the images of one class differ, such as pose and background.
 
-They are much the same for unseen classes, so they can be measured on the training classes.
+They are much the same for novel classes, so they can be measured on the base classes.
 """
 
 import torch

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from dist_msml.core.world import World
 from dist_msml.training.engines.buckets import Buckets
 
-#: Runs a forward pass on part of a step's batch, and returns its metrics. The first is the loss. All are
-#: weighted already, so that their sums over parts and ranks are the step's.
-Part = Callable[[], Tensor]
+#: Runs one forward pass of a step, and returns its metrics. The first is the loss. All are weighted already,
+#: so that their sums over micro-batches and ranks are the step's.
+MicroBatch = Callable[[], Tensor]
 
 
-class PurePart(partial[Tensor]):
-    """A Part that differs from step to step only in the values of its positional arguments, all tensors."""
+class PureMicroBatch(partial[Tensor]):
+    """One that differs from step to step only in the values of its positional arguments, all tensors."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Update:
     model      holds every parameter, under the name that it has in a checkpoint
     optimizer  works element by element, so an engine may flatten and shard its parameters
     whole      works on whole matrices, so every rank runs it, and its parameters must stay as they are
-    metrics    how many a Part returns
-    settle     every rank calls it once a step, after its parts; it may talk to the other ranks
+    metrics    how many a MicroBatch returns
+    settle     every rank calls it once a step, after its micro-batches; it may talk to the other ranks
     overlap    whether no backward pass talks to the other ranks, so that gradients may travel during one
     """
 
@@ -54,34 +54,34 @@ class Engine(ABC):
             {names[parameter]: parameter for parameter in parameters_of(optimizer)}
             for optimizer in (update.optimizer, update.whole)
         )
-        optimizers = [optimizer for optimizer in (update.optimizer, update.whole) if optimizer]
-        self._rates = [(optimizer, [g["lr"] for g in optimizer.param_groups]) for optimizer in optimizers]
+        self.optimizers = [optimizer for optimizer in (update.optimizer, update.whole) if optimizer]
+        self._first_lrs = [[g["lr"] for g in optimizer.param_groups] for optimizer in self.optimizers]
 
     def scale_learning_rates(self, factor: float) -> float:
         """Set every learning rate to `factor` times its first value, and return the first group's."""
         self._set_learning_rates(factor)
-        return float(self._rates[0][0].param_groups[0]["lr"])
+        return float(self.optimizers[0].param_groups[0]["lr"])
 
     def _set_learning_rates(self, factor: float | Tensor) -> None:
-        for optimizer, rates in self._rates:
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * factor
+        for optimizer, lrs in zip(self.optimizers, self._first_lrs, strict=True):
+            for group, lr in zip(optimizer.param_groups, lrs, strict=True):
+                group["lr"] = lr * factor
 
-    def accumulate(self, parts: Iterable[Part], message: "GradientMessage") -> None:
-        """Add up this rank's gradients and metrics. It may have fewer parts than another rank, or none."""
-        for part in parts:
-            self._loss(part, message).backward()
+    def accumulate(self, micro_batches: Iterable[MicroBatch], message: "GradientMessage") -> None:
+        """Add up this rank's gradients and metrics. It may have fewer micro-batches than others, or none."""
+        for micro_batch in micro_batches:
+            self._loss(micro_batch, message).backward()
         self.update.settle()
 
-    def _loss(self, part: Part, message: "GradientMessage") -> Tensor:
+    def _loss(self, micro_batch: MicroBatch, message: "GradientMessage") -> Tensor:
         with self.world.autocast():
-            metrics = part()
+            metrics = micro_batch()
         message.metrics.add_(metrics.detach())
         return metrics[0]
 
     @abstractmethod
-    def step(self, parts: Iterable[Part]) -> Tensor:
-        """Take one step, together with the other ranks. Returns the metrics, summed over parts and ranks."""
+    def step(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
+        """Take one step, together with the other ranks. Returns the metrics, summed over them all."""
 
     def close(self) -> None:  # noqa: B027
         """Leave whole parameters in the model. Every rank calls this after the last step."""
@@ -177,16 +177,15 @@ class DataParallel(Engine):
         early = parameters if update.overlap and world.size > 1 else []
         self.buckets = Buckets(self.message.buffer, early, Layout(early).sizes, world)
 
-    def step(self, parts: Iterable[Part]) -> Tensor:
+    def step(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
         self.message.buffer.zero_()
-        parts = list(parts)
-        for part in parts[:-1]:
-            self._loss(part, self.message).backward()
-        if parts:
-            self.buckets.backward(self._loss(parts[-1], self.message))
+        micro_batches = list(micro_batches)
+        for micro_batch in micro_batches[:-1]:
+            self._loss(micro_batch, self.message).backward()
+        if micro_batches:
+            self.buckets.backward(self._loss(micro_batches[-1], self.message))
         self.buckets.finish()
         self.update.settle()
-        for optimizer in (self.update.optimizer, self.update.whole):
-            if optimizer:
-                optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return self.message.metrics.clone()

@@ -10,7 +10,7 @@ from torch import Tensor
 from dist_msml.core.world import World
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import Pass
-from dist_msml.training.engines.base import DataParallel, Part, Update
+from dist_msml.training.engines.base import DataParallel, MicroBatch, Update
 from dist_msml.training.engines.cuda_graph import Step, StepGraph
 
 
@@ -37,7 +37,6 @@ class Compiled(DataParallel):
     ) -> None:
         super().__init__(update, world)
         self.fuse, self.graph, self.started = fuse, graph, resumed
-        self.optimizers = [optimizer for optimizer, _ in self._rates]
         self.factor = torch.ones((), device=world.device)
         self.chosen: Step | None = None
 
@@ -45,32 +44,32 @@ class Compiled(DataParallel):
         self.factor.fill_(factor)
         return super().scale_learning_rates(factor)
 
-    def step(self, parts: Iterable[Part]) -> Tensor:
-        parts = list(parts)
+    def step(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
+        micro_batches = list(micro_batches)
         if self.started and not self.chosen:
-            self.chosen = self._choose(parts)
+            self.chosen = self._choose(micro_batches)
         self.started = True
-        return (self.chosen or super().step)(parts)
+        return (self.chosen or super().step)(micro_batches)
 
     def close(self) -> None:
         self.chosen = None  # a graph holds a step's memory
 
-    def _choose(self, parts: Sequence[Part]) -> Step:
+    def _choose(self, micro_batches: Sequence[MicroBatch]) -> Step:
         step: Step = super().step
-        expected = self._trial(step, parts)
+        expected = self._trial(step, micro_batches)
         if self.fuse:
             self.world.say("Compiling the backbone, which takes a minute or two.")
             try:
                 fuse_backbone(self.fuse)
-                expected = _agreed(self._trial(step, parts), expected, FUSED[self.world.precision])
+                expected = _agreed(self._trial(step, micro_batches), expected, FUSED[self.world.precision])
             except Exception as error:
                 self.fuse.fused = None
                 self._say_why("The backbone is not compiled", error)
         if self.graph:
             try:
                 with self._undone():
-                    graph = StepGraph(self._recordable_step, parts)
-                _agreed(self._trial(graph, parts), expected, REPLAYED)
+                    graph = StepGraph(self._recordable_step, micro_batches)
+                _agreed(self._trial(graph, micro_batches), expected, REPLAYED)
                 step = graph
             except Exception as error:
                 self._say_why("Steps run without a CUDA graph", error)
@@ -79,7 +78,7 @@ class Compiled(DataParallel):
     def _say_why(self, outcome: str, error: Exception) -> None:
         self.world.say(f"{outcome}: {' '.join(str(error).strip().splitlines()[:2])}")
 
-    def _recordable_step(self, parts: Sequence[Part]) -> Tensor:
+    def _recordable_step(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         before = [dict(group) for group in groups]
         self._set_learning_rates(self.factor)
@@ -87,19 +86,19 @@ class Compiled(DataParallel):
             if "capturable" in group:
                 group["capturable"] = True
         try:
-            return super().step(parts)
+            return super().step(micro_batches)
         finally:
             for group, values in zip(groups, before, strict=True):
                 group.update(values)
 
-    def _trial(self, step: Step, parts: Sequence[Part]) -> Trial:
+    def _trial(self, step: Step, micro_batches: Sequence[MicroBatch]) -> Trial:
         def joined(tensors: Iterable[Tensor]) -> Tensor:
             return torch.cat([self.factor[None], *(tensor.detach().flatten().float() for tensor in tensors)])
 
         model = self.update.model
         with self._undone():
             statistics, weights = joined(model.buffers()), joined(model.parameters())
-            loss, gradient = step(parts)[0], self.message.buffer[: -self.update.metrics].clone()
+            loss, gradient = step(micro_batches)[0], self.message.buffer[: -self.update.metrics].clone()
             update = joined(model.parameters()) - weights
             return Trial(loss, gradient, joined(model.buffers()) - statistics, update.norm())
 

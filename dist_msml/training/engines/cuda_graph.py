@@ -7,35 +7,37 @@ from warnings import catch_warnings
 import torch
 from torch import Tensor
 
-from dist_msml.training.engines.base import Part, PurePart
+from dist_msml.training.engines.base import MicroBatch, PureMicroBatch
 
-Step = Callable[[Sequence[Part]], Tensor]
+Step = Callable[[Sequence[MicroBatch]], Tensor]
 
 
 class StepGraph:
     """Runs `step` once and then records it. Raises RuntimeError if it cannot be recorded."""
 
-    def __init__(self, step: Step, parts: Sequence[Part]) -> None:
-        self.parts = [
-            PurePart(part.func, *(tensor.clone() for tensor in part.args), **part.keywords)
-            for part in _pure(parts)
+    def __init__(self, step: Step, micro_batches: Sequence[MicroBatch]) -> None:
+        self.micro_batches = [
+            PureMicroBatch(
+                micro_batch.func, *(tensor.clone() for tensor in micro_batch.args), **micro_batch.keywords
+            )
+            for micro_batch in _pure(micro_batches)
         ]
-        self.replay, self.metrics = record(lambda: step(self.parts))
+        self.replay, self.metrics = record(lambda: step(self.micro_batches))
 
-    def __call__(self, parts: Sequence[Part]) -> Tensor:
-        for own, part in zip(self.parts, _pure(parts), strict=True):
-            for target, tensor in zip(own.args, part.args, strict=True):
+    def __call__(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        for own, micro_batch in zip(self.micro_batches, _pure(micro_batches), strict=True):
+            for target, tensor in zip(own.args, micro_batch.args, strict=True):
                 assert target.shape == tensor.shape
                 target.copy_(tensor)
         self.replay()
         return self.metrics.clone()
 
 
-def _pure(parts: Sequence[Part]) -> Iterator[PurePart]:
-    for part in parts:
-        if not isinstance(part, PurePart):
+def _pure(micro_batches: Sequence[MicroBatch]) -> Iterator[PureMicroBatch]:
+    for micro_batch in micro_batches:
+        if not isinstance(micro_batch, PureMicroBatch):
             raise RuntimeError("its tasks are recomputed in micro-batches")
-        yield part
+        yield micro_batch
 
 
 def record[T](work: Callable[[], T]) -> tuple[Callable[[], None], T]:

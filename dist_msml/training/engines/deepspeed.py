@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from dist_msml.core.errors import UserError
 from dist_msml.core.world import World, join_alone
 from dist_msml.settings import DeepSpeedSettings
-from dist_msml.training.engines.base import Engine, GradientMessage, Layout, Part, Update, parameters_of
+from dist_msml.training.engines.base import Engine, GradientMessage, Layout, MicroBatch, Update, parameters_of
 from dist_msml.training.engines.deepspeed_config import deepspeed_config
 
 
@@ -127,11 +127,11 @@ class DeepSpeed(FlatEngine):
             for parameter, view in zip(layout.parameters, layout.views(flat.data), strict=True):
                 parameter.data = view
 
-    def step(self, parts: Iterable[Part]) -> Tensor:
+    def step(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
         self.message.buffer.zero_()
-        # Parts add up here, so that ranks with different numbers of them still reduce once a step.
+        # Gradients accumulate here, so that a rank reduces once a step, however many micro-batches it has.
         gradients = [layout.new_gradient() for layout in self.layouts]
-        self.accumulate(parts, self.message)
+        self.accumulate(micro_batches, self.message)
         for parameter in self.named.values():
             parameter.grad = None
         with redirect_stdout(sys.stderr):

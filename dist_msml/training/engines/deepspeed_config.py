@@ -8,7 +8,7 @@ from typing import Any
 from dist_msml.core.errors import UserError
 from dist_msml.settings import DeepSpeedSettings
 
-#: The trainer weights its losses for a sum over parts and ranks, and adds up the parts itself.
+#: The trainer weights its losses for a sum over micro-batches and ranks, and accumulates gradients itself.
 FIXED: dict[str, Any] = {
     "train_micro_batch_size_per_gpu": 1,
     "gradient_clipping": 0.0,

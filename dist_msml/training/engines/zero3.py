@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dist_msml.core.world import World
 from dist_msml.models.blocks import Block, blocks_of
-from dist_msml.training.engines.base import Layout, Part, Update, parameters_of
+from dist_msml.training.engines.base import Layout, MicroBatch, Update, parameters_of
 from dist_msml.training.engines.deepspeed import FlatEngine, Piece
 from dist_msml.training.engines.lockstep import Lockstep
 
@@ -85,14 +85,14 @@ class Zero3(FlatEngine):
         share = sum(p.numel() for p in taken) / sum(p.numel() for p in update.model.parameters())
         world.say(f"{share:.0%} of the parameters are sharded, in {len(self.blocks)} blocks.")
 
-    def step(self, parts: Iterable[Part]) -> Tensor:
+    def step(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
         self.message.buffer.zero_()
         self.zero.set_gradient_accumulation_boundary(False)
         gradients = [flat.pack() for flat in self.resident]
         for flat, gradient in zip(self.resident, gradients, strict=True):
             for parameter, view in zip(flat.parameters, flat.layout.views(gradient), strict=True):
                 parameter.grad = view
-        self.accumulate(parts, self.message)
+        self.accumulate(micro_batches, self.message)
         self.lockstep.meet()
         for flat, gradient in zip(self.resident, gradients, strict=True):
             self._reduce(flat, gradient)

@@ -24,7 +24,7 @@ from dist_msml.models.trainable import choose_trainable, normalised_filters
 from dist_msml.settings import DataSettings, EpisodeSettings, TrainSettings
 from dist_msml.training.dealt_tasks import DealtTasks
 from dist_msml.training.division import divide
-from dist_msml.training.engines.base import Part, PurePart, Update
+from dist_msml.training.engines.base import MicroBatch, PureMicroBatch, Update
 from dist_msml.training.muon import Muon
 from dist_msml.training.phase import Phase, scheduled
 
@@ -81,16 +81,16 @@ class MetaTraining(Phase):
 
     def _optimizers(self) -> tuple[Optimizer | None, Optimizer | None]:
         """The method's own. With `train.muon_lr`, Muon takes the filters from the default optimizer."""
-        method, rate = self.method, self.settings.muon_lr
+        method, muon_lr = self.method, self.settings.muon_lr
         plain, whole = method.build_optimizers(self.settings)
         filters = [weight for weight in normalised_filters(method.backbone) if weight.requires_grad]
         if whole or not (
-            rate and filters and plain and type(method).build_optimizers is Method.build_optimizers
+            muon_lr and filters and plain and type(method).build_optimizers is Method.build_optimizers
         ):
             return plain, whole
         for group in plain.param_groups:
             group["params"] = [p for p in group["params"] if p not in set(filters)]
-        return plain, Muon(filters, rate, self.world, keep_scale=True)
+        return plain, Muon(filters, muon_lr, self.world, keep_scale=True)
 
     def learning_rate_factor(self, step: int) -> float:
         return scheduled(self.settings, step, self.steps)
@@ -106,7 +106,7 @@ class MetaTraining(Phase):
             sample = Tasks(self.runner.transform(images), labels, self.ways)
             return row | self.method.diagnostics(sample)
 
-    def batches(self, start: int) -> Iterator[Iterable[Part]]:
+    def batches(self, start: int) -> Iterator[Iterable[MicroBatch]]:
         if start == self.steps:
             return
         every = range(self.steps * self.tasks)
@@ -116,7 +116,7 @@ class MetaTraining(Phase):
         rows = (np.concatenate([np.empty(0, int), *(piece.rows for piece in pieces)]) for pieces in ahead)
         for inputs, pieces in zip(source.stream(rows), steps, strict=True):
             shares = zip(inputs.split([len(piece.rows) for piece in pieces]), pieces, strict=True)
-            yield [part for own, piece in shares for part in self._parts(own, piece)]
+            yield [batch for own, piece in shares for batch in self._micro_batches(own, piece)]
 
     def pieces(self, step: int) -> list[Piece]:
         """What this rank works on in a step, one piece after another."""
@@ -138,14 +138,14 @@ class MetaTraining(Phase):
             return draw._replace(rows=draw.rows + len(self.pool) * self.episodes.turns(tasks, draw.labels))
         return draw
 
-    def _parts(self, inputs: Tensor, piece: Piece) -> list[Part]:
+    def _micro_batches(self, inputs: Tensor, piece: Piece) -> list[MicroBatch]:
         inputs, noise = self.augmented(inputs, piece)
         if piece.deal is None:
-            return [PurePart(self._whole_tasks, inputs, noise, *self._labels(piece.draw.labels))]
+            return [PureMicroBatch(self._whole_tasks, inputs, noise, *self._labels(piece.draw.labels))]
         heads = partial(self._heads, piece, piece.deal.heads)
         return DealtTasks(
             self.runner, piece.deal, self.division, inputs, noise, heads, self.update.metrics
-        ).parts()
+        ).micro_batches()
 
     def augmented(self, inputs: Tensor, piece: Piece) -> tuple[Tensor, Tensor]:
         """This rank's inputs [images, ...] with their classes rotated, and their noise [images, DRAWS]."""
@@ -163,7 +163,7 @@ class MetaTraining(Phase):
     def _labels(self, labels: np.ndarray) -> list[Tensor]:
         """The support's and the queries'. They are apart in memory, so a method cannot reach the answers."""
         return [
-            to_device(part.copy(), self.world.device) for part in np.split(labels, [self.episodes.support], 1)
+            to_device(side.copy(), self.world.device) for side in np.split(labels, [self.episodes.support], 1)
         ]
 
     def _whole_tasks(self, inputs: Tensor, noise: Tensor, labels: Tensor, answers: Tensor) -> Tensor:

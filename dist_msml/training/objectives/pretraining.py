@@ -22,7 +22,7 @@ from dist_msml.models.measuring import measure
 from dist_msml.models.statistics import fold_biases
 from dist_msml.models.trainable import choose_trainable, normalised_filters
 from dist_msml.settings import DataSettings, PretrainSettings
-from dist_msml.training.engines.base import Part, PurePart, Update, parameters_of
+from dist_msml.training.engines.base import MicroBatch, PureMicroBatch, Update, parameters_of
 from dist_msml.training.muon import Muon
 from dist_msml.training.objectives import OBJECTIVES
 from dist_msml.training.objectives.base import Batch
@@ -37,7 +37,7 @@ CPU_PASS_BYTES = {"bf16": 32 << 20, "fp32": 512 << 20}
 class Pretraining(Phase):
     """With `pretrain.ghost_batch`, a batch is cut into groups, and each rank takes whole groups.
 
-    Without, it is cut into `pretrain.parts`, and each part is shared by all ranks, statistics included.
+    Without, it is cut into `pretrain.parts` micro-batches, each shared by all ranks, statistics included.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Pretraining(Phase):
     def name_metrics(self, metrics: list[float]) -> dict[str, float]:
         return dict(zip(self.names, [metrics[0], *(100 * share for share in metrics[1:])], strict=True))
 
-    def batches(self, start: int) -> Iterator[list[Part]]:
+    def batches(self, start: int) -> Iterator[list[MicroBatch]]:
         passes = self._passes()
         mine = np.array([place for groups in passes for group in groups for place in group], dtype=int)
         if not passes:
@@ -113,21 +113,21 @@ class Pretraining(Phase):
         for step, (images, rows) in enumerate(zip(self.pool.stream(wanted), again, strict=True), start):
             draws = uniforms(self.seed, Stream.PRETRAIN_NOISE, [step], self.batch, DRAWS)[0, mine]
             noise, labels = self.transform.noise(draws), to_device(self.labels[rows], self.world.device)
-            parts = map(slice, cuts[:-1], cuts[1:])
+            slices = map(slice, cuts[:-1], cuts[1:])
             yield [
-                PurePart(self._metrics, images[part], labels[part], noise[part], groups=groups)
-                for part, groups in zip(parts, sizes, strict=True)
+                PureMicroBatch(self._metrics, images[at], labels[at], noise[at], groups=groups)
+                for at, groups in zip(slices, sizes, strict=True)
             ]
 
     def _passes(self) -> list[list[range]]:
-        """For each of this rank's forward passes, the places in the batch of each of its groups."""
-        parts, world = self.settings.parts, self.world
+        """For each of this rank's micro-batches, the places in the batch of each of its groups."""
+        count, world = self.settings.parts, self.world
         if not self.groups:
-            return [[world.share(range(part, self.batch, parts))] for part in range(parts)]
+            return [[world.share(range(first, self.batch, count))] for first in range(count)]
         mine = [range(group, self.batch, self.groups) for group in world.share(range(self.groups))]
         room = CPU_PASS_BYTES[world.precision] if world.device.type == "cpu" else world.work_bytes
-        parts = max(parts, -(-sum(map(len, mine)) * self.backbone.activation_bytes // room))
-        return [mine[part::parts] for part in range(min(parts, len(mine)))]
+        count = max(count, -(-sum(map(len, mine)) * self.backbone.activation_bytes // room))
+        return [mine[first::count] for first in range(min(count, len(mine)))]
 
     def _rows(self, start: int) -> Iterator[np.ndarray]:
         for epoch in range(start // self.epoch_steps, self.settings.epochs):
