@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start many processes. Without cached bytecode, each takes three times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster lint
+.PHONY: demo test test-cluster rehearse rehearse-gpu lint
 
 demo: .venv/.installed
 	$(BIN)/python -m dist_msml.train
@@ -13,6 +13,15 @@ test: .venv/.installed
 
 test-cluster: .venv/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile tests/cluster
+
+# Every benchmark, on so little work that its times mean nothing.
+rehearse: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks --rehearse --out runs/rehearsal
+
+# The same for --gpu-check. FAKE_CUDA is a folder with a stand-in for CUDA: see .ci/fake_gpu.py.
+rehearse-gpu: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks --gpu-check --rehearse --out runs/gpu-rehearsal \
+		$(if $(FAKE_CUDA),--launcher "$(BIN)/python .ci/fake_gpu.py $(FAKE_CUDA)")
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

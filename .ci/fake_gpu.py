@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 os.environ["FAKE_TRITON"] = "1"
-sys.path.append(sys.argv[1])
+sys.path[:1] = [os.getcwd(), sys.argv[1]]
 importlib.import_module("fake").install()
 
 import torch  # noqa: E402

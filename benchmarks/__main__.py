@@ -44,7 +44,7 @@ CHECKS = [
         "kernel-tests",
         "pytest -q -n 4 tests/kernels -k not(compile)",
         190,
-        "pytest -q tests/kernels/test_polar.py",
+        "pytest -q tests/kernels/test_costs.py -k real_gpu",
     ),
     Job(
         "step-tests",
@@ -52,8 +52,10 @@ CHECKS = [
         rehearsed="pytest -q tests/training/test_compiled.py -k 'replayed and muon'",
     ),
     Job("doctor", "dist_msml.doctor"),
-    Job("every-method", "benchmarks.every_method *[!2]", rehearsed="benchmarks.every_method demo"),
-    Job("every-method-zero-2", "benchmarks.every_method *2", rehearsed="benchmarks.every_method use-queries"),
+    Job("every-method", "benchmarks.every_method *[!2]", rehearsed="benchmarks.every_method protonet"),
+    Job(
+        "every-method-zero-2", "benchmarks.every_method *2", rehearsed="benchmarks.every_method micro-batches"
+    ),
     Job("compile-steps", "benchmarks.training compiled"),
     Job("compile-heads", "benchmarks.kernels head"),
 ]

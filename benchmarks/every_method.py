@@ -10,16 +10,18 @@ import traceback
 from collections.abc import Iterator
 from fnmatch import fnmatch
 
+from benchmarks.harness import sized
 from dist_msml.methods import METHODS
 from dist_msml.settings.recipes import load_settings
 from dist_msml.training.run import train
 
 RECIPES = ("demo", "anil_omniglot", "metasgd_omniglot", "metasgd_paper", "fomaml_omniglot")
-BRIEF = (
+BRIEF: tuple[str, ...] = (
     *("data.path=synthetic", "wandb.mode=disabled", "pretrain.transfer_check=false"),
     *("train.steps=50", "train.tasks_per_step=4", "eval.episodes=50", "eval.val_episodes=20"),
 )
-PRETRAINED = ("pretrain.epochs=1", "model.options.pools=3")
+PRETRAINED = (f"pretrain.epochs={sized(1, 0)}", "model.options.pools=3")
+BRIEF += sized((), ("train.steps=1", "eval.episodes=4", "eval.val_episodes=2"))
 ZERO = {stage: ("engine=deepspeed", f"deepspeed.zero_stage={stage}") for stage in (2, 3)}
 VARIANTS = {
     "fp32": ("precision=fp32",),
@@ -28,7 +30,7 @@ VARIANTS = {
     "zero-3": ZERO[3],
     "zero-3-offload": (*ZERO[3], "deepspeed.offload=true"),
 }
-WELL_ABOVE_CHANCE = 30.0
+WELL_ABOVE_CHANCE = sized(30.0, 0.0)
 
 
 def cases() -> Iterator[tuple[str, str, tuple[str, ...]]]:

@@ -209,9 +209,9 @@ def data_rivals(load: Workload) -> dict[str, Work]:
 
 def data(device: torch.device) -> Iterator[Row]:
     """All the data work of a step, as a share of the step, with the pool resident and in windows."""
-    recipes = ["msml_omniglot", "msml_mini_cpu"] + ["msml_paper_1shot"] * (device.type == "cuda")
+    recipes = ["msml_omniglot"] + ["msml_paper_1shot"] * (device.type == "cuda")
     for recipe, (pool, budget) in itertools.product(
-        sized(recipes, recipes[1:2]), {"resident": 4, "windows": 0.0004}.items()
+        sized(recipes, ["msml_paper_1shot"]), {"resident": 4, "windows": 0.0004}.items()
     ):
         load = Workload(recipe, f"device={device.type}", f"data.memory_gb={budget}", *SHRUNK)
         yield from compare(f"data, {recipe}, {pool}", data_rivals(load), device, rounds=5, sample_seconds=0.2)

@@ -83,7 +83,7 @@ def device_obstacle(device: torch.device) -> str | None:
         return "Triton is not installed"
     import triton
 
-    if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
+    if is_interpreted() and device.type in ("cpu", "cuda"):
         return None
     if device.type != "cuda":
         return f"it needs a GPU, not {device.type} (TRITON_INTERPRET=1 runs it slowly on a CPU)"
@@ -96,6 +96,12 @@ def device_obstacle(device: torch.device) -> str | None:
     except Exception as error:  # Triton builds its driver with a C compiler, which a cluster's nodes may lack
         return f"Triton cannot start ({error})"
     return None
+
+
+def is_interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
 
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:

@@ -31,7 +31,7 @@ def check(device: torch.device | str) -> list[Result]:
     device = torch.device(device)
     available = ["torch"] if backends.device_obstacle(device) else ["torch", "triton"]
     # Triton's interpreter takes about as long for one step of one task as a GPU for all.
-    tasks, steps = (2, 3) if device.type == "cpu" and "triton" in available else (16, 20)
+    tasks, steps = (2, 3) if "triton" in available and backends.is_interpreted() else (16, 20)
     results = []
     for name, operation, inputs in _cases(tasks, steps):
         exact = value_and_gradients(

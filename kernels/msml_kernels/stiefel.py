@@ -36,7 +36,7 @@ def stiefel_project(weight: Tensor, grad: Tensor, *, backend: str = "auto") -> T
 
 def _project(weight: Tensor, grad: Tensor) -> Tensor:
     if weight.ndim == 2:
-        return grad.addmm(weight, grad.T.mm(weight), alpha=-1)
+        return grad.addmm(weight, grad.T.mm(weight).neg_())
     if weight.ndim == 3 and weight.shape[2] < 8:  # BLAS is several times faster on long rows than on short
         return grad - weight.mT.bmm(grad).bmm(weight.mT).mT
     if weight.ndim == 3:
