@@ -17,7 +17,7 @@ import re
 from pathlib import Path
 
 from dist_msml.core.errors import UserError, reported_errors
-from dist_msml.core.process import tune_process
+from dist_msml.core.process import accept_local_rank, tune_process
 from dist_msml.core.world import join_world
 from dist_msml.data.episode_file import read_episode_file
 from dist_msml.evaluation.comparison import Column, Comparison
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--trials", type=int, default=TRIALS, help=f"for each method; 1 tunes nothing (default: {TRIALS})")
     add("--against", metavar="METHOD", help="for the paired differences (default: the first row)")
     add("--out", metavar="DIR", type=Path, default="comparison", help="(default: comparison)")
-    add("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    accept_local_rank(parser)
     arguments, overrides = parser.parse_known_intermixed_args(argv)
     for words in (arguments.runs, arguments.data, arguments.episodes):  # each takes whatever follows it
         words[:], taken = _paths_and_overrides(words)

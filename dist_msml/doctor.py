@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from dist_msml.core.errors import reported_errors
 from dist_msml.core.hardware import driver_fault
-from dist_msml.core.process import tune_process
+from dist_msml.core.process import accept_local_rank, tune_process
 from dist_msml.core.world import World, join_alone, join_world, single_process
 from dist_msml.settings import Settings
 from msml_kernels.backends import device_obstacle
@@ -100,7 +100,7 @@ def findings(settings: Settings, world: World) -> Iterator[Finding]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="dist-msml doctor", description=__doc__)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    accept_local_rank(parser)
     words = sys.argv[1:] if argv is None else argv
     words = [f"--{word}" if word.startswith("device=") else word for word in words]  # as the other commands
     settings = Settings(device=parser.parse_args(words).device)

@@ -4,11 +4,10 @@ __lazy_modules__ = ["dist_msml.api"]
 
 import argparse
 import json
-import os
 
 from dist_msml.api import score
 from dist_msml.core.errors import reported_errors
-from dist_msml.core.process import tune_process
+from dist_msml.core.process import accept_local_rank, launched_rank, tune_process
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -22,14 +21,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("run", metavar="RUN_DIR")
     parser.add_argument("--episodes", metavar="FILE", help="score the episodes of this file")
     parser.add_argument("--save-episodes", metavar="FILE", help="write the scored episodes to this file")
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    accept_local_rank(parser)
     arguments, overrides = parser.parse_known_args(argv)
     tune_process()
     with reported_errors():
         result = score(
             arguments.run, *overrides, episodes=arguments.episodes, save_episodes=arguments.save_episodes
         )
-        if not int(os.environ.get("RANK", 0)):
+        if launched_rank() == 0:
             print(json.dumps(vars(result)))
 
 

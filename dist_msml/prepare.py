@@ -66,7 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--rotations",
         action=argparse.BooleanOptionalAction,
-        help="make four classes of each, by quarter turns (default: only where a benchmark does)",
+        help="make four classes of each, by 90-degree rotations (default: only where a benchmark does)",
     )
     add(
         "--shorter-side",

@@ -46,7 +46,6 @@ def write_report(
     folders: Sequence[str | Path], out: Path, against: str | None = None, images: bool = True
 ) -> list[Path]:
     """Write the page to `out`, and beside it the table (.md, .tex) and any sweep's plot (.svg)."""
-
     page = out / "report.html" if out.is_dir() else out
     if page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out}: name the page, ending in .html; the tables are written beside it")
@@ -60,11 +59,13 @@ def write_report(
         page.with_suffix(".md"): to_markdown(table),
         page.with_suffix(".tex"): to_latex(table),
     }
-    write_signed(texts | ({page.with_suffix(".svg"): plot[1]} if plot else {}))
+    if plot:
+        texts[page.with_suffix(".svg")] = plot[1]
+    write_signed(texts)
     for run in runs:
         for note in run.notes:
             say(f"{run.name}: {note}")
-    return [*texts, *([page.with_suffix(".svg")] if plot else [])]
+    return list(texts)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Make the runs that a table of results still lacks, and print it beside the published figures."""
+"""Make the runs that a table of results still lacks, and print it beside the published results."""
 
 __lazy_modules__ = ["dist_msml.core.world", "dist_msml.reporting.reproduction", "dist_msml.training.run"]
 
 import argparse
 
 from dist_msml.core.errors import reported_errors
-from dist_msml.core.process import tune_process
+from dist_msml.core.process import accept_local_rank, tune_process
 from dist_msml.core.world import join_world
 from dist_msml.reporting.published import TABLES
 from dist_msml.reporting.reproduction import plan_runs, results_table
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
         default=[],
         help="rows such as '*-1shot'; may be repeated",
     )
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    accept_local_rank(parser)
     arguments, overrides = parser.parse_known_args(argv)
     tune_process()
     with reported_errors():

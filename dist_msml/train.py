@@ -3,11 +3,10 @@
 __lazy_modules__ = ["dist_msml.data.dataset", "dist_msml.training.run"]
 
 import argparse
-import os
 import textwrap
 
 from dist_msml.core.errors import reported_errors, say
-from dist_msml.core.process import tune_process
+from dist_msml.core.process import accept_local_rank, launched_rank, tune_process
 from dist_msml.data.dataset import open_dataset
 from dist_msml.runs.receipt import Receipt
 from dist_msml.settings import Settings
@@ -35,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--config", help="a recipe's name or a YAML file (default: demo, or photos with data of your own)"
     )
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+    accept_local_rank(parser)
     arguments, overrides = parser.parse_known_args(argv)
     tune_process()
     with reported_errors():
@@ -52,7 +51,7 @@ def _default(overrides: list[str]) -> Settings:
     settings = load_settings("demo", overrides)
     if (path := settings.data.path) in (None, "synthetic") or open_dataset(path).name == "omniglot":
         return settings
-    if not int(os.environ.get("RANK", 0)):
+    if launched_rank() == 0:
         say("Taking the `photos` recipe. --config dinov2 is more accurate, and --config demo is for glyphs.")
     return load_settings("photos", overrides)
 

@@ -1,6 +1,5 @@
 """Speaking to the user. A mistake ends a command with a message, not a traceback."""
 
-import os
 import re
 import signal
 import sys
@@ -9,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
+
+from dist_msml.core.process import launched_rank
 
 
 class UserError(Exception):
@@ -26,7 +27,7 @@ def reported_errors() -> Iterator[None]:
             error = UserError(f"out of memory{detail}. Free some, or give the job more, and run it again.")
         elif not isinstance(error, UserError | OSError):
             raise
-        if int(os.environ.get("RANK", 0)):
+        if launched_rank() > 0:
             # Most errors strike every rank. Rank 0 speaks first, and the launcher then ends the others.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(3)

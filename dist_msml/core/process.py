@@ -1,14 +1,25 @@
-"""Settings that must be made before torch starts.
+"""What a launcher tells a process, and the settings that must be made before torch starts.
 
-They affect the whole process, so the commands make them and the Python API does not.
+The settings affect the whole process, so the commands make them and the Python API does not.
 """
 
+import argparse
 import ctypes
 import gc
 import os
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def launched_rank() -> int:
+    """This process's rank, for code that runs outside a `World`. It is 0 without a launcher."""
+    return int(os.environ.get("RANK", 0))
+
+
+def accept_local_rank(parser: argparse.ArgumentParser) -> None:
+    """Launchers add this option. The ranks read LOCAL_RANK instead."""
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
 def tune_process() -> None:
