@@ -1,4 +1,4 @@
-"""What a viewer does to pixels: it turns them upright, puts a ground behind them, and corrects colours."""
+"""What a viewer does to pixels: it rotates them upright, puts a background behind, and corrects colours."""
 
 import io
 from functools import lru_cache

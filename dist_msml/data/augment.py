@@ -14,12 +14,12 @@ ROTATIONS = 4
 PLAIN = AugmentSettings()
 
 
-def rotate(images: Tensor, turns: np.ndarray) -> Tensor:
-    """images [..., side, side, channels], each rotated by its number of quarter turns [...]"""
-    if not turns.any():
+def rotate(images: Tensor, rotations: np.ndarray) -> Tensor:
+    """images [..., side, side, channels], each rotated by 90 degrees times its `rotations` [...]"""
+    if not rotations.any():
         return images
     every = torch.stack([images.flatten(0, -4).rot90(k, (1, 2)) for k in range(ROTATIONS)], 1).flatten(0, 1)
-    places = ROTATIONS * np.arange(turns.size) + turns.ravel()
+    places = ROTATIONS * np.arange(rotations.size) + rotations.ravel()
     return every.index_select(0, to_device(places, images.device)).view(images.shape)
 
 
@@ -68,7 +68,7 @@ class Transform:
         return batch if images.dim() == 4 else batch.unflatten(0, images.shape[:-3])
 
     def _affine(self, draws: np.ndarray) -> np.ndarray:
-        area, aspect, across, down, mirror, tilt = np.moveaxis(draws, -1, 0)
+        area, aspect, across, down, flip, tilt = np.moveaxis(draws, -1, 0)
         augment = self.augment
         if augment.area is None:
             width = height = np.full_like(area, self.size / self.resize)
@@ -80,7 +80,7 @@ class Transform:
         moves = augment != PLAIN
         x = moves * (2 * across - 1) * (1 - width + 2 * augment.shift)
         y = moves * (2 * down - 1) * (1 - height + 2 * augment.shift)
-        width = np.where(augment.flip & (mirror < 0.5), -width, width)
+        width = np.where(augment.flip & (flip < 0.5), -width, width)
         angle = np.radians(augment.rotate) * (2 * tilt - 1)
         cos, sin = np.cos(angle), np.sin(angle)
         return np.stack([width * cos, -height * sin, x, width * sin, height * cos, y], -1)

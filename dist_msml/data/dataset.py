@@ -21,12 +21,10 @@ from dist_msml.data.cache import Cache
 from dist_msml.data.decoded import DecodedSplit, Decoding
 from dist_msml.data.fetch import MissingError, is_url
 from dist_msml.data.fingerprints import DTYPE, fingerprints_of
-from dist_msml.data.images import decode
+from dist_msml.data.images import as_seen
 from dist_msml.data.manifest import MANIFEST, ImageClass, Manifest, Shard, Split, parse_manifest
 from dist_msml.data.shards import ADVICE, ShardError, ShardStore
 from dist_msml.data.synthetic import synthetic_folder
-
-__all__ = ["Dataset", "DecodedSplit", "ImageClass", "open_dataset"]
 
 
 class Dataset:
@@ -35,6 +33,8 @@ class Dataset:
         self.synthetic = manifest.synthetic
         self.data_hash = manifest.data_hash
         self.rotated = manifest.rotations > 1
+        #: Each stored class stands for one class at each of these rotations, in degrees.
+        self.angles = tuple(range(0, 90 * manifest.rotations, 90))
         self.splits = [split for split in SPLITS if split in manifest.splits]
         self._store = store
         self._manifest = manifest
@@ -45,12 +45,12 @@ class Dataset:
         stored = self._split(split).classes
         if not self.rotated:
             return list(stored)
-        return [_rotated(c, degrees) for c in stored for degrees in (0, 90, 180, 270)]
+        return [_rotated(c, degrees) for c in stored for degrees in self.angles]
 
     def families(self, split: str) -> list[tuple[str, int]]:
         """For each of `classes`, its outer folder, such as an alphabet, and its rotation."""
         outer = [c.name.rpartition("/")[0] for c in self._split(split).classes]
-        return [(folder, turn) for folder in outer for turn in range(4 if self.rotated else 1)]
+        return [(folder, rotation) for folder in outer for rotation in range(len(self.angles))]
 
     def stored_classes(self, split: str) -> list[ImageClass]:
         """The classes of `split`, without their rotations."""
@@ -159,11 +159,11 @@ def _prepared_folder(path: Path) -> Path:
 
 
 def _shard_fingerprints(store: ShardStore, shard: Shard) -> bytes:
-    images = (decode(content, name)[0] for name, content in store.images(shard))
+    images = (as_seen(content, name) for name, content in store.images(shard))
     return b"".join(b"".join(fingerprints_of(group)) for group in batched(images, 128))
 
 
 def _rotated(stored: ImageClass, degrees: int) -> ImageClass:
-    turned = hashlib.sha256(f"{stored.hash} {degrees}".encode()).hexdigest() if degrees else stored.hash
+    digest = hashlib.sha256(f"{stored.hash} {degrees}".encode()).hexdigest() if degrees else stored.hash
     name = f"{stored.name}/rot{degrees:03d}"
-    return ImageClass(name=name, count=stored.count, hash=turned, earlier_hashes=stored.earlier_hashes)
+    return ImageClass(name=name, count=stored.count, hash=digest, earlier_hashes=stored.earlier_hashes)

@@ -59,7 +59,7 @@ class DecodedSplit:
             return images
         if rows.min() < 0 or rows.max() >= len(self):
             raise IndexError(f"rows {rows.min()} to {rows.max()} of a split that has {len(self)}")
-        stored, turns = self._locate(rows)
+        stored, rotations = self._locate(rows)
         missed = np.flatnonzero(~self._read_cached(stored, images))
         if len(missed):
             wanted, which = np.unique(stored[missed], return_inverse=True)
@@ -67,16 +67,17 @@ class DecodedSplit:
             loaded = self._workers.run(load, self._places(wanted), JOB_IMAGES)
             for target, source in zip(missed, which, strict=True):
                 images[target] = loaded[source]
-        for turn in range(1, self._rotations):
-            images[turns == turn] = np.rot90(images[turns == turn], turn, axes=(1, 2))
+        for k in range(1, self._rotations):
+            images[rotations == k] = np.rot90(images[rotations == k], k, axes=(1, 2))
         return images
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The stored image that each row shows, and by how many quarter turns."""
+        """The stored image that each row shows, and its rotation in multiples of 90 degrees."""
         classes = np.searchsorted(self._class_starts, rows // self._rotations, side="right") - 1
         starts = self._class_starts[classes]
-        turns, within = np.divmod(rows - starts * self._rotations, self._class_starts[classes + 1] - starts)
-        return starts + within, turns
+        counts = self._class_starts[classes + 1] - starts
+        rotations, within = np.divmod(rows - starts * self._rotations, counts)
+        return starts + within, rotations
 
     def _by_shard(self, stored: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[int]]]:
         """Each shard that `stored` touches, at which positions, and those images' numbers in the shard."""

@@ -112,13 +112,13 @@ def write_episode_file(path: Path, dataset: Dataset, which: EvalSettings, episod
 def _images_of(dataset: Dataset, split: str) -> list[Image]:
     """One for each row."""
     stored = ((file, hashlib.sha256(content).hexdigest()) for file, content in dataset.files(split))
-    rotations: Any = (0, 90, 180, 270) if dataset.rotated else (0,)
+    angles: Any = dataset.angles
     images = []
     for entry in dataset.stored_classes(split):
         members = list(islice(stored, entry.count))
         images += [
             Image(class_name=entry.name, sha256=digest, file=file, rotation=rotation)
-            for rotation in rotations
+            for rotation in angles
             for file, digest in members
         ]
     return images

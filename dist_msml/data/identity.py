@@ -67,11 +67,11 @@ def seen_classes(dataset: Dataset, split: str, identities: Iterable[str]) -> lis
     known = {j for _, j in same_classes(records, identities_of(dataset, split))} if records else set()
     spelt = {spelling(c.name) for short, c in apart.items() if short in hashes}
     known.update(j for j, c in enumerate(dataset.stored_classes(split)) if spelling(c.name) in spelt)
-    turns = 4 if dataset.rotated else 1
+    rotations = len(dataset.angles)
     return [
         c.name
         for row, c in enumerate(dataset.classes(split))
-        if row // turns in known or any(h[:SHORT_HASH] in hashes for h in (c.hash, *c.earlier_hashes))
+        if row // rotations in known or any(h[:SHORT_HASH] in hashes for h in (c.hash, *c.earlier_hashes))
     ]
 
 

@@ -93,15 +93,8 @@ def store(source: bytes | Image.Image, name: str, shorter_side: int) -> Stored:
     return Stored(_encode(image, format="PNG", compress_level=level), "png", image)
 
 
-def decode(content: bytes, name: str) -> tuple[Image.Image, str | None]:
-    """An upright, opaque, 8-bit grey or sRGB image, and the file's extension if it was already so."""
-    with _blamed(name):
-        picture = _read(content)
-        return picture.corrected(), picture.extension
-
-
 def as_seen(source: bytes | Image.Image, name: str) -> Image.Image:
-    """As `decode`, also for an open image."""
+    """A file or an open image as an upright, opaque, 8-bit grey or sRGB image."""
     with _blamed(name):
         return (_read(source) if isinstance(source, bytes) else _as_seen(source)).corrected()
 
@@ -197,8 +190,8 @@ def _as_seen(pixels: Image.Image, header: Image.Image | None = None) -> _Picture
     image, header = pixels, header or pixels
     if image.mode[0] in "IF":
         image = from_samples(np.asarray(image))
-    if (turn := transposition(header)) is not None:
-        image = image.transpose(turn)
+    if (upright := transposition(header)) is not None:
+        image = image.transpose(upright)
     if image.has_transparency_data:
         image = opaque(image).convert("L" if image.mode in ("L", "LA") else "RGB")
     plain = image is pixels is header and image.mode in ("1", "L", "RGB")

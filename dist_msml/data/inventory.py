@@ -97,8 +97,7 @@ def take_inventory(
                 continue
             if result.converted is not None:
                 blob = spool.add(blob.name, result.converted)
-            extension = "jpg" if result.extension == "jpg" else "png"
-            images.append(StoredImage(result.hash, extension, blob, result.fingerprint))
+            images.append(StoredImage(result.hash, result.extension, blob, result.fingerprint))
             inventory.shrunk += result.shrunk
         if images:
             images.sort()

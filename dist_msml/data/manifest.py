@@ -77,7 +77,7 @@ class Manifest(Record):
     name: str
     synthetic: bool
     rotations: Literal[1, 4]
-    """With 4, each stored class stands for four: itself, and its images turned by 90, 180 and 270 degrees."""
+    """With 4, each stored class stands for four: its images rotated by 0, 90, 180 and 270 degrees."""
     shorter_side: PositiveInt
     """Larger images were shrunk to this."""
     data_hash: Sha256

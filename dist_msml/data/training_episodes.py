@@ -37,7 +37,7 @@ class TrainingEpisodes(Episodes):
         self.related, self.one_class = settings.related, ONE_CLASS * uneven
 
     def turns(self, indices: Sequence[int], labels: np.ndarray) -> np.ndarray:
-        """Quarter turns from 1 to 3 for images with these labels [episodes, images], one for each class."""
+        """Rotations of 1 to 3 times 90 degrees, one for each class, for these labels [episodes, images]."""
         by_class = 1 + (3 * uniforms(self.seed, Stream.ROTATIONS, indices, self.shape.ways)).astype(np.int64)
         return np.take_along_axis(by_class, labels, 1)
 
