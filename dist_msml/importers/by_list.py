@@ -25,7 +25,7 @@ def candidate_lists(files: Files, named: Collection[str], fields: Collection[Blo
     lists = {os.path.normpath(blob.name): (blob, split) for blob, split in with_splits(files)}
     if named:
         return [entry for path, entry in lists.items() if path in named]
-    return [e for path, e in lists.items() if e[0] not in fields and "submission" not in _name(e[0]).lower()]
+    return [e for e in lists.values() if e[0] not in fields and "submission" not in _name(e[0]).lower()]
 
 
 def read_listed(lists: Listed, images: Files, reading: Reading, named: bool, folders: bool) -> Found | None:
@@ -80,7 +80,7 @@ def read_listed(lists: Listed, images: Files, reading: Reading, named: bool, fol
     for blob in others:
         if suffix(blob.name) != ".txt" or named:
             raise not_a_list(blob)
-    found = read_tables(labelled, images, index, reading)
+    found = read_tables(labelled, index, reading)
     for table in tables:
         if not table.label and not folders:
             if table.split in ("train", "val") and len(table.header) > 1:

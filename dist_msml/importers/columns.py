@@ -39,6 +39,12 @@ def no_such_column(where: str, name: str, headers: Sequence[str]) -> UserError:
     return UserError(f"{where} has no column '{name}'. It has {some(map(repr, headers), 20)}.")
 
 
+def required_column(where: str, name: str, headers: Sequence[str]) -> str:
+    if chosen := chosen_column(headers, name):
+        return chosen
+    raise no_such_column(where, name, headers)
+
+
 def is_usual(header: str) -> bool:
     """Whether a column's name says that it is the label. Anything may have a category."""
     return plain(header) in (*LABEL_HEADERS, *LIKELY_LABEL_HEADERS) and plain(header) != "category"

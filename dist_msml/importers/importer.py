@@ -16,8 +16,9 @@ from dist_msml.data.uploading import check_writable, local_folder
 from dist_msml.data.writer import existing_manifest, staging, write_dataset
 from dist_msml.importers import splits
 from dist_msml.importers.dealing import split_by_seed
-from dist_msml.importers.detect import Reading, read_source
+from dist_msml.importers.detect import read_source
 from dist_msml.importers.locating import dataset_name, locate
+from dist_msml.importers.reading import Reading
 from dist_msml.importers.tree import clean_name
 
 
@@ -185,9 +186,9 @@ def _summary(manifest: Manifest, out: str | Path) -> list[str]:
     for name, split in manifest.splits.items():
         counts = [c.count for c in split.classes]
         each = f"{min(counts):,}" if min(counts) == max(counts) else f"{min(counts):,} to {max(counts):,}"
-        turned = f"; {4 * len(counts):,} classes with rotations" if manifest.rotations == 4 else ""
+        rotated = f"; {4 * len(counts):,} classes with rotations" if manifest.rotations == 4 else ""
         lines.append(
-            f"  {name:<5} {len(counts):>6,} classes {sum(counts):>10,} images ({each} a class){turned}"
+            f"  {name:<5} {len(counts):>6,} classes {sum(counts):>10,} images ({each} a class){rotated}"
         )
     lines.append(f"  data_hash {manifest.data_hash}")
     ways = manifest.rotations * min(len(split.classes) for split in manifest.splits.values())
@@ -199,6 +200,6 @@ def _summary(manifest: Manifest, out: str | Path) -> list[str]:
     if absent := [split for split in SPLITS if split not in manifest.splits]:
         lines.append(
             f"There is no {' or '.join(absent)} split. --{absent[-1]}-classes gives it classes; "
-            "--split-by-class deals all of them out anew."
+            "--split-by-class splits all the classes anew."
         )
     return lines

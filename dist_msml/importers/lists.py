@@ -23,10 +23,8 @@ from dist_msml.importers.found import (
 )
 from dist_msml.importers.reading import Reading
 from dist_msml.importers.sheets import cell, parse_json, read_text
-from dist_msml.importers.tables import Row, Table, find_table, first_columns
+from dist_msml.importers.tables import Row, Table, first_columns
 from dist_msml.importers.tree import JSON_SUFFIXES, Files, Folder, clean_name
-
-__all__ = ["ImageIndex", "choose_labels", "find_table", "read_class_list", "read_tables"]
 
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--", "\0\u200b\u00ad")
 
@@ -62,12 +60,9 @@ def choose_labels(tables: list[Table], wanted: str | None, guess: bool) -> None:
         taken += [table.label] if table.label else []
 
 
-def read_tables(
-    tables: list[Table], images: Files, index: "ImageIndex | None" = None, reading: Reading | None = None
-) -> Found:
+def read_tables(tables: list[Table], index: "ImageIndex", reading: Reading) -> Found:
     """A table without a label column takes each image's label from its folder."""
     found = Found(f"images listed in {some(os.path.basename(table.blob.name) for table in tables)}")
-    index, reading = index or ImageIndex(images), reading or Reading()
     listed: dict[Blob, tuple[str | None, str]] = {}
     missing: list[str] = []
     spellings: dict[str, str] = {}

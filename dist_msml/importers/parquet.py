@@ -51,15 +51,11 @@ def read_parquet(files: Files, spool: Spool, reading: Reading) -> Found:
 def _image_column(file: ParquetFile, blob: Blob, wanted: str | None) -> str:
     names = file.schema_arrow.names
     if wanted:
-        if chosen := columns.chosen_column(names, wanted):
-            return chosen
-        raise columns.no_such_column(blob.name, wanted, names)
+        return columns.required_column(blob.name, wanted, names)
     binary = [field.name for field in file.schema_arrow if "binary" in str(field.type)]
-    if (
-        chosen := binary[0]
-        if len(binary) == 1
-        else columns.known_column(binary, ("image", "img", "jpg", "png"))
-    ):
+    if len(binary) == 1:
+        return binary[0]
+    if chosen := columns.known_column(binary, ("image", "img", "jpg", "png")):
         return chosen
     if not binary:
         raise UserError(f"{blob.name} has no column with the bytes of images; it has {some(names, 20)}")
@@ -71,9 +67,7 @@ def _image_column(file: ParquetFile, blob: Blob, wanted: str | None) -> str:
 def _label_column(file: ParquetFile, blob: Blob, wanted: str | None) -> str:
     names = [field.name for field in file.schema_arrow if "binary" not in str(field.type)]
     if wanted:
-        if chosen := columns.chosen_column(names, wanted):
-            return chosen
-        raise columns.no_such_column(blob.name, wanted, names)
+        return columns.required_column(blob.name, wanted, names)
     table = file.read(names, use_threads=False).to_pydict()
     if chosen := columns.label_column({name: list(map(cell, table[name])) for name in names}, blob.name):
         return chosen

@@ -90,7 +90,7 @@ class Table:
 
 
 def find_table(
-    blob: Blob, split: str | None, is_image: Callable[[str], bool] = lambda _: False, file: str | None = None
+    blob: Blob, split: str | None, is_image: Callable[[str], bool], file: str | None
 ) -> Table | None:
     """`blob` as a list of images, if a column names some. `is_image` knows names without an extension."""
     found = []

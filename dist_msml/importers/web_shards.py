@@ -25,9 +25,7 @@ from dist_msml.importers.found import (
 )
 from dist_msml.importers.reading import Reading
 from dist_msml.importers.sheets import cell, parse_json
-from dist_msml.importers.tree import Files, Folder, Tree
-
-MAX_LABEL_BYTES = 4096
+from dist_msml.importers.tree import MAX_FIELD_BYTES, Files, Folder, Tree
 
 
 class Sample(NamedTuple):
@@ -125,7 +123,7 @@ def _labels(samples: list[Sample], wanted: str | None) -> list[str]:
                 value = parse_json(blob, content.decode("utf-8-sig", "replace"))
                 for key, entry in _entries(value, name):
                     table[key][at] = cell(entry)
-            elif len(content) <= MAX_LABEL_BYTES and b"\0" not in content:
+            elif len(content) <= MAX_FIELD_BYTES and b"\0" not in content:
                 table[name.removesuffix(".txt")][at] = cell(content.decode("utf-8", "backslashreplace"))
     where = os.path.dirname(samples[0].image.name)
     if not wanted and not any(map(columns.is_usual, table)):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from dist_msml.data.blobs import Blob
-from dist_msml.importers.lists import find_table, read_tables
+from dist_msml.importers.lists import ImageIndex, read_tables
+from dist_msml.importers.reading import Reading
 from dist_msml.importers.splits import FRACTIONS, split_sizes
+from dist_msml.importers.tables import find_table
 from tests.data import layouts
 from tests.data.layouts import encoded, members, pictures, plain_classes, put
 
@@ -139,8 +141,9 @@ def test_omniglot_as_folders_equals_its_zip(real_data, tmp_path, prepare):
 def test_real_mini_imagenet_lists_give_the_published_split(real_data):
     lists = {split: real_data / "mini-imagenet" / f"{split}.csv" for split in ("train", "val", "test")}
     files = [row["filename"] for path in lists.values() for row in csv.DictReader(path.read_text().split())]
-    tables = [find_table(Blob(str(path), str(path)), split) for split, path in lists.items()]
-    classes = read_tables(tables, {("images",): [Blob(file, file) for file in files]}).classes.values()
+    index = ImageIndex({("images",): [Blob(file, file) for file in files]})
+    tables = [find_table(Blob(str(p), str(p)), split, index.is_image, None) for split, p in lists.items()]
+    classes = read_tables(tables, index, Reading()).classes.values()
     assert all(len(c.images) == 600 and all(b.name.startswith(c.name) for b in c.images) for c in classes)
     names = {split: sorted(c.name for c in classes if c.split == split) for split in lists}
     pins = {s: (len(n), n[0], hashlib.sha256(" ".join(n).encode()).hexdigest()[:8]) for s, n in names.items()}
