@@ -8,11 +8,11 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     SerializeAsAny,
     field_validator,
     model_validator,
 )
-from pydantic import PositiveFloat as Rate
 from pydantic import PositiveInt as Count
 
 Norm = Literal["frozen", "support", "batch"]
@@ -46,9 +46,9 @@ class DataSettings(Section):
     """How images are resized. By default the backbone's own, or `bilinear`."""
     mean: list[float] | None = None
     """Subtracted from pixels that run from 0 to 1. By default the backbone's own, or `[0.45]`."""
-    std: list[Rate] | None = None
+    std: list[PositiveFloat] | None = None
     """Divides them. By default the backbone's own, or `[0.27]`."""
-    memory_gb: Rate = 4.0
+    memory_gb: PositiveFloat = 4.0
     """Each process's budget for images and features."""
     cache_gb: Annotated[float, Field(ge=0)] = 50.0
     """The most that decoded images, features and fetched shards take on disk."""
@@ -124,7 +124,7 @@ class EpisodeSettings(Section):
     """The support images of each class."""
     queries: Count = 15
     """The query images of each class."""
-    query_dirichlet: Rate | None = None
+    query_dirichlet: PositiveFloat | None = None
     """Makes the queries uneven, in training and in scoring: the classes share ways x queries by a Dirichlet
     distribution of this concentration. Papers use 2."""
 
@@ -170,9 +170,9 @@ class PretrainSettings(ScheduleSettings):
     parts: Count = 1
     """Micro-batches, whose gradients accumulate. With `pretrain.ghost_batch` the result is the same. Without
     it each has its own statistics, which changes the result."""
-    lr: Rate = 0.1
+    lr: PositiveFloat = 0.1
     """The learning rate of SGD."""
-    muon_lr: Rate | None = None
+    muon_lr: PositiveFloat | None = None
     """Trains the filters of a built-in network with Muon, at this learning rate. SGD keeps the rest."""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.2
     decay_every: Count = 30
@@ -240,14 +240,14 @@ class TrainSettings(ScheduleSettings):
     """`sgd` has Nesterov momentum of 0.9."""
     weight_decay: NonNegativeFloat = 0.0
     """An L2 penalty on what that optimizer trains."""
-    lr: Rate = 1e-4
+    lr: PositiveFloat = 1e-4
     """The backbone's learning rate."""
-    muon_lr: Rate | None = None
+    muon_lr: PositiveFloat | None = None
     """Trains the filters of a built-in network with Muon, at this learning rate. It does not act with a
     learned head, or a method that has optimizers of its own."""
-    method_lr: Rate | None = None
+    method_lr: PositiveFloat | None = None
     """The learning rate of the method's own parameters, if not `train.lr`."""
-    head_lr: Rate = 0.01
+    head_lr: PositiveFloat = 0.01
     """The learning rate of a learned head, which takes plain gradient descent."""
     augment: AugmentSettings = AugmentSettings()
     checkpoint_every: Count = 500
