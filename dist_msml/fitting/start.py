@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from dist_msml.core.errors import UserError
 from dist_msml.fitting.collection import Item, as_earlier, items_of, labels_of
 from dist_msml.inference.classifier import Classifier, Learner, load
 from dist_msml.inference.inputs import Picture
-from dist_msml.inference.labelled import Label, require_two
+from dist_msml.inference.labelled import Label, flattened, require_two
 from dist_msml.inference.opening import device_alone, is_saved_classifier
 from dist_msml.methods import build_on, resolve
 from dist_msml.models.transforms import TRANSFORMS
@@ -42,8 +41,7 @@ def open_start(
         learner = load(start, *overrides)
     learner = _without_head(learner)
     if not learner.runner.on_features:
-        pictures = [picture for images in classes.values() for picture in images]
-        learner = learner.with_statistics(pictures, np.array([len(images) for images in classes.values()]))
+        learner = learner.with_statistics(*flattened(classes))
     if hasattr(net := learner.method.backbone.net, "returns_detail"):
         width = learner.method.backbone.features
         net.returns_detail = len(earlier[0].features) > width if earlier else _has_detail(learner)  # type: ignore[assignment]

@@ -22,7 +22,7 @@ from dist_msml.evaluation.scoring import NotFiniteError
 from dist_msml.inference.balanced import BalancedTasks, balanced_tasks, most_images
 from dist_msml.inference.fitted_head import FittedHead
 from dist_msml.inference.inputs import Picture, as_list, read_pictures
-from dist_msml.inference.labelled import Label, Labelled, by_class, refuse, require_two
+from dist_msml.inference.labelled import Label, Labelled, by_class, flattened, refuse, require_two
 from dist_msml.inference.opening import ANYWHERE, open_method
 from dist_msml.methods import Method, build_method, resolve
 from dist_msml.models.statistics import freeze_statistics
@@ -74,8 +74,7 @@ class Learner:
         """
         classes = by_class(support, labels, options)
         require_two(list(classes))
-        pictures = [picture for images in classes.values() for picture in images]
-        counts = np.array([len(images) for images in classes.values()])
+        pictures, counts = flattened(classes)
         learner, faults = self, list[str]()
         if self.runner.head is not None and not self.runner.on_features:
             learner = self.with_statistics(pictures, counts)

@@ -43,6 +43,12 @@ def by_class(
     return classes
 
 
+def flattened(classes: dict[Label, list[Picture]]) -> tuple[list[Picture], np.ndarray]:
+    """All the images, class by class, and how many each class has."""
+    pictures = [picture for images in classes.values() for picture in images]
+    return pictures, np.array([len(images) for images in classes.values()])
+
+
 def require_two(classes: Sequence[Label]) -> None:
     if len(classes) < 2:
         raise UserError(f"a classifier needs at least 2 classes; found {some(map(repr, classes)) or 'none'}")

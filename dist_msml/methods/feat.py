@@ -20,7 +20,7 @@ from dist_msml.settings.sections import Fraction
 
 
 class FEATSettings(TransformSettings):
-    #: None takes a tenth of the number of features, which is the authors' 64 for ResNet-12.
+    #: The default is the authors' 64 for ResNet-12.
     temperature: PositiveFloat | None = None
     """Divides the squared distances. By default a tenth of the number of features."""
     contrastive_weight: NonNegativeFloat = 0.01

@@ -23,7 +23,6 @@ class MatchingSettings(TransformSettings):
     """Full context embeddings."""
     reads: PositiveInt = 5
     """How often a query's LSTM reads the support set."""
-    #: None takes each query's own length.
     sharpness: PositiveFloat | None = 10.0
     """The first value of the learned scale of the logits. `None` takes each query's own length."""
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError
 from dist_msml.data.tasks import Tasks
-from dist_msml.methods.base import Adapted, manifold_distance
+from dist_msml.methods.base import Adapted, manifold_distance, one_hot
 from dist_msml.methods.inner_loop import InnerLoopMethod, InnerLoopSettings
 from dist_msml.models.adaptable import Adaptable
 from dist_msml.models.backbone import Backbone
@@ -178,8 +178,8 @@ class MetaSGD(InnerLoopMethod):
 
 def _gradient(weights: Weights, point: Tensor, features: Tensor, tasks: Tasks, retain: bool) -> Weights:
     """Of each task's support loss. The head's part is written out, since it may start from `features`."""
-    targets = tasks.labels[..., None] == torch.arange(tasks.ways, device=features.device)
-    error = ((features @ weights.head + weights.bias).softmax(-1) - targets.to(features)) / tasks.support_size
+    targets = one_hot(tasks.labels, tasks.ways, features.dtype)
+    error = ((features @ weights.head + weights.bias).softmax(-1) - targets) / tasks.support_size
     (backbone,) = torch.autograd.grad(
         features, point, error @ weights.head.mT, retain_graph=retain, create_graph=torch.is_grad_enabled()
     )

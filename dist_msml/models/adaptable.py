@@ -15,6 +15,7 @@ from dist_msml.data.tasks import Tasks
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.convolution import conv2d
 from dist_msml.models.layers import ConvNorm, Pass, TaskLinear, TaskNorm
+from dist_msml.models.measuring import layers_with_parameters
 
 NORMS = (F.batch_norm, F.group_norm, F.instance_norm, F.layer_norm, F.rms_norm)
 SMALL_TASK_BYTES = 10 << 20  # of activations
@@ -28,7 +29,7 @@ class Adaptable:
 
     def __init__(self, backbone: Backbone) -> None:
         self.backbone = backbone
-        layers = [layer for layer in backbone.modules() if list(layer.parameters(recurse=False))]
+        layers = layers_with_parameters(backbone)
         self.own_layers = all(type(layer) in (ConvNorm, TaskNorm, TaskLinear) for layer in layers)
         # A task's own mean cancels these biases, so they have nothing to adapt.
         idle = {id(m.bias) for m in layers if isinstance(m, ConvNorm) and not backbone.task_independent}

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import Scope
+from dist_msml.models.measuring import blank_image, layers_with_parameters
 
 ENTRIES = ("forward", "pooled")  # Conv4 runs its blocks through the second
 
@@ -109,11 +110,10 @@ class _Trial(TorchFunctionMode):
     @torch.no_grad()
     def run(self, backbone: Backbone) -> None:
         before = {module: dict(vars(module)) for module in self.owned}
-        layers = [layer for layer in backbone.modules() if list(layer.parameters(recurse=False))]
-        hooks = [layer.register_forward_hook(self._note_output) for layer in layers]
+        hooks = [layer.register_forward_hook(self._note_output) for layer in layers_with_parameters(backbone)]
         for module in self.owned:
             _intercept(module, partial(partial, self._enter, module))
-        image = next(backbone.parameters(), torch.empty(0)).new_zeros(1, *backbone.image_shape)
+        image = blank_image(backbone, backbone.image_shape)
         with self:
             backbone(image)
         for hook in hooks:

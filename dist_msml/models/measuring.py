@@ -14,6 +14,15 @@ class Size(NamedTuple):
     activation_bytes: int
 
 
+def blank_image(network: nn.Module, image_shape: tuple[int, ...]) -> Tensor:
+    """A batch of one, on the network's device and of its type."""
+    return next(network.parameters(), torch.empty(0)).new_zeros(1, *image_shape)
+
+
+def layers_with_parameters(network: nn.Module) -> list[nn.Module]:
+    return [layer for layer in network.modules() if list(layer.parameters(recurse=False))]
+
+
 @torch.no_grad()
 def measure(network: nn.Module, image_shape: tuple[int, ...], cure: str) -> Size:
     """`cure` is the advice if it cannot take such an image."""
@@ -22,10 +31,9 @@ def measure(network: nn.Module, image_shape: tuple[int, ...], cure: str) -> Size
     def note(_layer: nn.Module, _inputs: object, output: object) -> None:
         sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
 
-    layers = [layer for layer in network.modules() if list(layer.parameters(recurse=False))]
-    hooks = [layer.register_forward_hook(note) for layer in layers]
+    hooks = [layer.register_forward_hook(note) for layer in layers_with_parameters(network)]
     try:
-        shape = network(next(network.parameters(), torch.empty(0)).new_zeros(1, *image_shape)).shape
+        shape = network(blank_image(network, image_shape)).shape
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"the backbone cannot take images of shape {image_shape}; {cure} ({error})") from None
     finally:

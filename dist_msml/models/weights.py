@@ -1,6 +1,5 @@
 """Reads `model.weights`, a local file, and finds the backbone among whatever else it holds."""
 
-import hashlib
 import os
 import re
 from collections import Counter, defaultdict
@@ -14,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError, say, some
+from dist_msml.core.files import file_hash
 from dist_msml.core.tensor_file import load_tensors
 from dist_msml.models.torch_file import read_torch_file
 
@@ -160,8 +160,7 @@ def weights_file(setting: str | None) -> Path | None:
 def describe_file(path: Path) -> str:
     """What a result says of these weights. It tells apart two files of one name."""
     name = f"{path.name}#{network}" if (network := getattr(path, "network", "")) else path.name
-    with path.open("rb") as file:
-        return f"{name} (sha256 {hashlib.file_digest(file, 'sha256').hexdigest()[:12]})"
+    return f"{name} (sha256 {file_hash(path)[:12]})"
 
 
 def read_weights(path: Path) -> Weights:

@@ -33,8 +33,8 @@ def render_mistakes(fitted: Fitted, title: str) -> str:
     scored, predicted = ~np.isnan(probabilities[:, 0]), probabilities.argmax(1)
     top, own = probabilities.max(1), probabilities[np.arange(len(labels)), labels]
     wrong = [at for at in np.argsort(own, kind="stable") if scored[at] and predicted[at] != labels[at]]
-    doubted = [at for at in wrong if top[at] >= SURE and own[at] <= UNLIKELY]
-    others = [at for at in wrong if not (top[at] >= SURE and own[at] <= UNLIKELY)]
+    doubtful = (top >= SURE) & (own <= UNLIKELY)
+    doubted, others = [at for at in wrong if doubtful[at]], [at for at in wrong if not doubtful[at]]
     confusion = np.zeros((len(names), len(names)), int)
     np.add.at(confusion, (labels[scored], predicted[scored]), 1)
 

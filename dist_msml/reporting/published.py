@@ -35,6 +35,7 @@ ABLATIONS = {
     "no-stiefel": (("method.geometry=euclidean",), {1: 61.12, 5: 76.19}),
     "neither": (("method.multi_stage=false", "method.geometry=euclidean"), {1: 60.80, 5: 76.23}),
 }
+ABLATION_CHANGES = {name: overrides for name, (overrides, _) in ABLATIONS.items() if overrides}
 OUR_CHOICES = {
     "learned-start": ("method.head_start=learned",),
     "first-order": ("method.second_order=false",),
@@ -42,7 +43,7 @@ OUR_CHOICES = {
 }
 QUERIES = ("method.use_queries=true", "episode.query_dirichlet=2")
 QUERY_CHANGES = {
-    **{name: overrides for name, (overrides, _) in ABLATIONS.items() if overrides},
+    **ABLATION_CHANGES,
     "prior-0.9": ("method.prior_weight=0.9",),
     "untrained": UNTRAINED,
     "inductive": ("method.use_queries=false",),
@@ -110,7 +111,6 @@ def _msml_paper() -> Iterator[Row]:
 
 
 def _mini(recipe: str) -> Iterator[Row]:
-    ablations = {name: overrides for name, (overrides, _) in ABLATIONS.items() if overrides}
     for shots in (1, 5):
         task, cosine, full = f"episode.shots={shots}", f"cosine-{shots}shot", f"msml-{shots}shot"
         untrained = f"pretrained-{shots}shot"
@@ -119,10 +119,10 @@ def _mini(recipe: str) -> Iterator[Row]:
         yield Row(cosine, recipe, (task, *COSINE, *TRANSFORMS), backbone=PRETRAINED)
         yield Row(full, recipe, (task,), against=cosine, backbone=PRETRAINED)
         yield Row(f"queries-{shots}shot", recipe, (task, *QUERIES), backbone=PRETRAINED)
-        for name, overrides in (ablations | OUR_CHOICES).items():
+        for name, overrides in (ABLATION_CHANGES | OUR_CHOICES).items():
             yield Row(f"{name}-{shots}shot", recipe, (task, *overrides), against=full, backbone=PRETRAINED)
     yield Row("paper-head-1shot", recipe, PAPER_HEAD, against="msml-1shot", backbone=PRETRAINED)
-    for name, overrides in ablations.items():
+    for name, overrides in ABLATION_CHANGES.items():
         yield Row(
             f"paper-head-{name}-1shot",
             recipe,

@@ -111,8 +111,12 @@ class RunFolder:
                 "Rename the file, or choose another run.dir."
             )
         changed = self.changes(settings)
-        if not all(key in LENGTHS and new > old for key, (old, new) in changed.items()):
+        if not only_lengthens(changed):
             raise self.refusal(changed, "Repeat its settings to resume it, or choose another run.dir.")
+
+
+def only_lengthens(changed: dict[str, tuple[Any, Any]]) -> bool:
+    return all(key in LENGTHS and new > old for key, (old, new) in changed.items())
 
 
 def _as_a_run_writes_it(content: bytes) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from dist_msml.core.errors import UserError, say
 from dist_msml.core.files import atomic_path
 from dist_msml.runs.checkpoint import Checkpoint, Progress
-from dist_msml.runs.folder import LENGTHS, RunFolder, read_json
+from dist_msml.runs.folder import RunFolder, only_lengthens, read_json
 from dist_msml.settings import PretrainSettings, Settings
 from dist_msml.training.plan import Plan
 
@@ -62,7 +62,7 @@ def adopt_shorter_run(plan: Plan, folder: RunFolder, reused_hash: str | None) ->
             changed, before = other.changes(settings), other.settings()
             if (
                 changed
-                and all(key in LENGTHS and new > old for key, (old, new) in changed.items())
+                and only_lengthens(changed)
                 and all(results.get(key) == value for key, value in inputs.items())
                 and (
                     not settings.model.weights or results["outside_data"] == plan.method.backbone.outside_data

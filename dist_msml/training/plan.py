@@ -87,7 +87,7 @@ class Plan:
             lines.append(
                 "pretrain.muon_lr is used only with the built-in networks: SGD trains all of this backbone."
             )
-        images = sum(e.count for split in settings.data.training_splits for e in self.dataset.classes(split))
+        images = _training_images(settings, self.dataset)
         if self.pretrains and (groups := settings.pretrain.groups(images)) and groups < world.size:
             lines.append(
                 f"{world.size - groups} of {world.size} ranks will be idle in pretraining, whose batch has "
@@ -146,6 +146,10 @@ def _reads_outside_weights(settings: Settings) -> bool:
     return not settings.pretrain.reuse
 
 
+def _training_images(settings: Settings, dataset: Dataset) -> int:
+    return sum(entry.count for split in settings.data.training_splits for entry in dataset.classes(split))
+
+
 def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     training, train = settings.data.training_splits, settings.train
     needs = [Need([settings.eval.split], settings.episode)]
@@ -162,7 +166,7 @@ def _check_data(settings: Settings, dataset: Dataset, world: World) -> None:
     check_episodes(dataset, needs)
     dataset.verify(dataset.splits)
     pretrain = settings.pretrain
-    images = sum(entry.count for split in training for entry in dataset.classes(split))
+    images = _training_images(settings, dataset)
     batch = min(pretrain.batch, images)
     least = 2 if pretrain.ghost_batch else max(2, world.size) * pretrain.parts
     if pretrain.epochs and not pretrain.reuse and batch < least:

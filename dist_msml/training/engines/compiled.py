@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_msml.core.world import World
 from dist_msml.models.backbone import Backbone
 from dist_msml.models.layers import Pass
+from dist_msml.models.measuring import blank_image
 from dist_msml.training.engines.base import DataParallel, MicroBatch, Update
 from dist_msml.training.engines.cuda_graph import Step, StepGraph
 
@@ -117,7 +118,7 @@ class Compiled(DataParallel):
 @torch.no_grad()
 def fuse_backbone(backbone: Backbone, compiler: Any = "inductor") -> None:
     if backbone.has_dropout:  # it makes its masks on first use, which would break the graph
-        image = next(backbone.parameters(), torch.empty(0)).new_zeros(1, *backbone.image_shape)
+        image = blank_image(backbone, backbone.image_shape)
         backbone(image, Pass(keys=image.new_zeros(1, dtype=torch.long)))
     backbone.fused = torch.compile(backbone.net.__call__, backend=compiler, dynamic=False)
 
