@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="dist-msml",
-    version="0.1.0",
+    version="0.2.0",
     description="Fast, distributed meta-learning for few-shot image classification",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

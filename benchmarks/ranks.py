@@ -72,7 +72,7 @@ def suite(build: Callable[[World], Work], world: World, _device: torch.device) -
         world.any(True)  # wakes the other rank
         return shared()
 
-    alone = build(replace(world, size=1, ranks_per_device=1))
+    alone = build(replace(world, size=1))
     two, one = together(), alone()
     if not abs(two - one) < (3e-2 if world.bf16 else 2e-3) * one:
         raise SystemExit(f"{name}: the loss is {two} on two ranks, and {one} on one")

@@ -3,7 +3,7 @@
     python -m benchmarks.time_to_accuracy FOLDER [maml] [metasgd] [protonet] [--device DEVICE]
 
 FOLDER holds images_background and images_evaluation, unpacked. Our time is that of `prepare` and of `train`
-with a method's quick recipe, from an empty cache, and the test classes are scored once. A rival is scored
+with a recipe in quick/, from an empty cache, and the test classes are scored once. A rival is scored
 on them as it trains, and stops as soon as it reaches the target, or after PATIENCE times our time.
 """
 
@@ -21,6 +21,7 @@ from benchmarks.harness import environment, sized
 from benchmarks.processes import command, timed
 
 TARGET, PATIENCE, EPISODES = 98.0, 5, sized(3000, 5)
+RECIPES = Path(__file__).with_name("quick")
 
 
 def ours(method: str, files: Path, device: str) -> tuple[float, float]:
@@ -31,7 +32,7 @@ def ours(method: str, files: Path, device: str) -> tuple[float, float]:
         untested = "eval.split=val", "eval.episodes=2"
         steps = [
             timed("prepare", "", "prepare", files, "--out", data),
-            timed("train", "", "train", f"--config={method}_omniglot_quick", *settings, *untested),
+            timed("train", "", "train", f"--config={RECIPES / method}.yaml", *settings, *untested),
         ]
         test = command("evaluate", run, "eval.split=test", f"eval.episodes={EPISODES}", "episode.queries=1")
         accuracy = json.loads(subprocess.check_output(test))["accuracy"]

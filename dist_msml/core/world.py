@@ -37,7 +37,6 @@ class World:
     bf16: bool = False
     rank: int = 0
     size: int = 1
-    ranks_per_device: int = 1
     #: Carries flags and Python objects on the host, so that they never wait for a GPU.
     control: Any = None
     deterministic: bool = False
@@ -62,7 +61,7 @@ class World:
         """
         if self.device.type != "cuda":
             return CPU_WORK_BYTES
-        return (self.least_memory or _memory(self.device) // self.ranks_per_device) // 3
+        return (self.least_memory or _memory(self.device)) // 3
 
     def share(self, items: range) -> range:
         """This rank's part of `items`. Shares differ by one at most, and rank 0 has a largest."""
@@ -179,7 +178,6 @@ def join_world(settings: Hardware) -> Iterator[World]:
             bf16=all(member.bf16 for member in members),
             rank=dist.get_rank(),
             size=len(members),
-            ranks_per_device=sharing[dist.get_rank()],
             control=control,
             least_memory=min(member.memory // ranks for member, ranks in zip(members, sharing, strict=True)),
         )

@@ -36,7 +36,7 @@ class TrainingEpisodes(Episodes):
         self.families = np.array([numbers[family] for family in families])
         self.related, self.one_class = settings.related, ONE_CLASS * uneven
 
-    def turns(self, indices: Sequence[int], labels: np.ndarray) -> np.ndarray:
+    def rotations(self, indices: Sequence[int], labels: np.ndarray) -> np.ndarray:
         """Rotations of 1 to 3 times 90 degrees, one for each class, for these labels [episodes, images]."""
         by_class = 1 + (3 * uniforms(self.seed, Stream.ROTATIONS, indices, self.shape.ways)).astype(np.int64)
         return np.take_along_axis(by_class, labels, 1)

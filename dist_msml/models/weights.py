@@ -1,6 +1,5 @@
 """Reads `model.weights`, a local file, and finds the backbone among whatever else it holds."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from dist_msml.core.errors import UserError, say, some
 from dist_msml.core.files import file_hash
+from dist_msml.core.process import launched_rank
 from dist_msml.core.tensor_file import load_tensors
 from dist_msml.models.torch_file import read_torch_file
 
@@ -94,7 +94,7 @@ class Weights:
         )
 
     def report(self, prefix: str, taken: Collection[str], name: str) -> None:
-        if int(os.environ.get("RANK", 0)) or self.from_run:
+        if launched_rank() or self.from_run:
             return
         used = {key for key, rest in self._names(prefix).items() if rest in taken}
         left = [key for key in self.tensors if key not in used and not key.endswith(COUNTER)]

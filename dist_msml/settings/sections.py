@@ -228,7 +228,7 @@ class TrainSettings(ScheduleSettings):
     queries: Count | None = None
     """The queries of training tasks, if not `episode.queries`."""
     turn_classes: bool = False
-    """Rotates each class of a training task by 1 to 3 quarter turns, so that it is new to the pretrained
+    """Rotates each class of a training task by 90, 180 or 270 degrees, so that it is new to the pretrained
     backbone. It is for photos that have an upright, and is refused where rotations are classes already."""
     related: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of training tasks whose classes come from as few outer folders as possible, such as one

@@ -148,10 +148,10 @@ def test_a_class_is_turned_as_one_whatever_the_batch():
     shape = EpisodeSettings(ways=4, shots=2, queries=3)
     episodes = TrainingEpisodes(np.full(9, 7), range(9), shape, 0, TrainSettings())
     labels = episodes.draw(range(50)).labels
-    turns = episodes.turns(range(50), labels)
+    turns = episodes.rotations(range(50), labels)
     assert np.array_equal(turns, np.take_along_axis(turns[:, :8:2], labels, 1))
     assert set(turns.ravel()) == {1, 2, 3} and (turns[:, 0] != turns[:, 2]).any()
-    assert np.array_equal(episodes.turns([7], labels[7:8]), turns[7:8])
+    assert np.array_equal(episodes.rotations([7], labels[7:8]), turns[7:8])
     images = torch.randint(256, (2, 20, 5, 5, 3), dtype=torch.uint8)
     turned = rotate(images, turns[:2])
     for place in np.ndindex(2, 20):

@@ -135,7 +135,9 @@ class MetaTraining(Phase):
         fixed = self.settings.fixed_tasks
         draw = self.episodes.draw([task % fixed for task in tasks] if fixed else tasks)
         if self.settings.turn_classes and self.runner.on_features:
-            return draw._replace(rows=draw.rows + len(self.pool) * self.episodes.turns(tasks, draw.labels))
+            return draw._replace(
+                rows=draw.rows + len(self.pool) * self.episodes.rotations(tasks, draw.labels)
+            )
         return draw
 
     def _micro_batches(self, inputs: Tensor, piece: Piece) -> list[MicroBatch]:
@@ -152,7 +154,7 @@ class MetaTraining(Phase):
         tasks, draw, deal, _ = piece
         own: Any = deal.own if deal else np.concatenate
         if self.settings.turn_classes and not self.runner.on_features:
-            inputs = rotate(inputs, own(self.episodes.turns(tasks, draw.labels)))
+            inputs = rotate(inputs, own(self.episodes.rotations(tasks, draw.labels)))
         return inputs, self.runner.transform.noise(own(self._draws(piece)))
 
     def _draws(self, piece: Piece) -> np.ndarray:

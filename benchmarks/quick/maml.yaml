@@ -1,4 +1,4 @@
-# MAML on Omniglot in under two minutes of one core: a narrow Conv4 under Muon, transductive.
+# MAML on Omniglot for one core: a narrow Conv4 under Muon, transductive.
 # As in the MAML paper, a test episode has one query of each class.
 extends: maml_omniglot
 model: {norm: batch, options: {width: 32, pools: 3}}
