@@ -78,7 +78,8 @@ def learn2learn(method: str, folder: Path, device: str) -> Training:
         return sum(share_right(*adapted(task)) for task in test) / episodes
 
     wrapper = l2l.algorithms.MAML if method == "maml" else l2l.algorithms.MetaSGD
-    model, train, test = wrapper(l2l.vision.models.OmniglotCNN(WAYS), lr=0.5).to(device), tasks("train"), []
+    model = wrapper(l2l.vision.models.OmniglotCNN(WAYS), lr=0.5).to(device)
+    train, test = tasks("train"), list[Any]()
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     while True:
         optimizer.zero_grad()

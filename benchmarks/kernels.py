@@ -181,7 +181,7 @@ def both_ways(operation: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tenso
 def geometry(device: torch.device) -> Iterator[Row]:
     """`stiefel_project` and `polar`."""
     generator = torch.Generator().manual_seed(0)
-    for shape in sized([(640, 5), (640, 20), (32, 640, 5), (32, 640, 20)], [(64, 5)]):
+    for shape in [(640, 5), (640, 20), (32, 640, 5), (32, 640, 20)][: sized(None, 1)]:
         weight, grad = torch.randn(2, *shape, generator=generator).to(device)
         for ours, plain, tensors in (
             (stiefel_project, plain_project, (polar(weight), grad)),

@@ -64,7 +64,7 @@ def resources(kernel: Any) -> Report:
 
 
 def call_kernels(ways: int, shots: int) -> None:
-    head = functools.partial(adapt_head, stages=(21, 51, 100), backend="triton")
+    head: Callable[..., Any] = functools.partial(adapt_head, stages=(21, 51, 100), backend="triton")
     project = functools.partial(stiefel_project, backend="triton")
     inputs = random_tasks(1, ways, ways * shots)
     value_and_gradients(head, inputs, "cpu")

@@ -19,6 +19,8 @@ def small(tasks=2, ways=3, support=7, features=19, steps=3):
         (3, 3, 13, 2, 37),  # exactly one tile
         (2, 7, 10, 9, 33),  # one column more
         (1, 16, 16, 40, 65),
+        (1, 10, 54, 4, 21),  # the most that a program holds in registers
+        (1, 10, 55, 4, 21),
         (1, 17, 33, 100, 129),
         (1, 32, 32, 3, 70),
         (1, 3, 70, 5, 9),  # more images than features

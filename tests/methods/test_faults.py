@@ -80,6 +80,18 @@ def test_batched_equals_looped(name, backbone, norm):
         assert_close(method(tasks, list(method.stages)), looped)
 
 
+@pytest.mark.parametrize("name", ["metasgd", "reptile"])
+def test_a_cpu_batches_small_tasks_and_takes_large_ones_one_by_one_with_the_same_result(name, monkeypatch):
+    method, (tasks, answers) = make(name, values=DROPOUT), sample()
+    assert len(method.network.groups(tasks)) == 1
+    together = training_loss(method, tasks, answers)
+    monkeypatch.setattr("dist_msml.models.adaptable.SMALL_TASK_BYTES", 0)
+    assert len(method.network.groups(tasks)) == len(tasks) > 1
+    looped = training_loss(method, tasks, answers)
+    assert_close(together, looped)
+    assert_close(gradients_of(method, together), gradients_of(method, looped))
+
+
 @pytest.mark.parametrize("name", META_TRAINED)
 def test_a_methods_own_loss_is_the_mean_over_its_tasks(name, monkeypatch):
     method, (tasks, answers) = make(name, values=DROPOUT), sample()
