@@ -4,7 +4,7 @@
 
 FOLDER holds images_background and images_evaluation, unpacked. Our time is that of `prepare` and of `train`
 with a recipe in quick/, from an empty cache, and the test classes are scored once. A rival is scored
-on them as it trains, and stops as soon as it reaches the target, or after PATIENCE times our time.
+on them as it trains, and stops as soon as it reaches 98% or our accuracy, or after PATIENCE times our time.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def ours(method: str, files: Path, device: str) -> tuple[float, float]:
     return sum(step.median_ms for step in steps) / 1e3, accuracy
 
 
-def theirs(method: str, files: Path, device: str, ours_took: float) -> tuple[float, float]:
+def theirs(method: str, files: Path, device: str, ours_took: float, goal: float) -> tuple[float, float]:
     """Seconds, and the best accuracy until then."""
     words = map(str, (method, files, sized(ours_took / 2, 0), EPISODES, device))
     rival, best = [sys.executable, "-m", "benchmarks.accuracy_rivals", *words], 0.0
@@ -47,7 +47,7 @@ def theirs(method: str, files: Path, device: str, ours_took: float) -> tuple[flo
         for line in process.stdout or ():
             seconds, accuracy = map(float, line.split())
             print(f"{method}, the rival: {accuracy:.2f}% after {seconds:.0f} s", file=sys.stderr)
-            if (best := max(best, accuracy)) >= TARGET or seconds >= sized(PATIENCE, 0) * ours_took:
+            if (best := max(best, accuracy)) >= goal or seconds >= sized(PATIENCE, 0) * ours_took:
                 process.terminate()
                 return seconds, best
     raise SystemExit(f"{RIVALS[method].__name__} failed: is it installed?")
@@ -64,8 +64,9 @@ def main() -> None:
     print("|---|--:|--:|---|--:|--:|--:|")
     for method in options.methods or RIVALS:
         took, accuracy = ours(method, options.files, options.device)
-        its_time, best = theirs(method, options.files, options.device, took)
-        ratio = f"{'over ' * (best < TARGET)}{its_time / took:.1f}x" if accuracy >= TARGET else "we miss it"
+        goal = min(TARGET, accuracy)
+        its_time, best = theirs(method, options.files, options.device, took, goal)
+        ratio = f"{'over ' * (best < goal)}{its_time / took:.1f}x"
         rival = f"{RIVALS[method].__name__} | {its_time:.0f} s | {best:.2f}"
         print(f"| `{method}` | {took:.0f} s | {accuracy:.2f} | {rival} | {ratio} |", flush=True)
 

@@ -25,7 +25,9 @@ RECALLED_BYTES = 32 << 20  # of cached features in one message
 
 
 def images_at_once(backbone: Backbone, world: World) -> int:
-    return min(max(8, world.work_bytes // backbone.activation_bytes), 1024)
+    """On a CPU, Winograd's convolution transforms its filters for each batch, which a larger one repays."""
+    fewest = 32 if world.device.type == "cpu" and not world.bf16 else 8
+    return min(max(fewest, world.work_bytes // backbone.activation_bytes), 1024)
 
 
 class FeatureBank:

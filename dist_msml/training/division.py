@@ -47,7 +47,7 @@ def divide(runner: TaskRunner, train: TrainSettings, shape: EpisodeSettings) -> 
     tasks = evenly(total, train.tasks_per_part * world.size if train.tasks_per_part else at_once)
     if not backbone.task_independent:
         return Division(True, tasks)
-    micro_batch = train.micro_batch or images_at_once(backbone, world)
+    micro_batch = train.micro_batch or min(images_at_once(backbone, world), max(8, fitting))
     return Division(True, tasks, micro_batch, keeps_graph and tasks * images > fitting * world.size)
 
 
