@@ -1,6 +1,6 @@
 """Times steps with and without each of our own layers, to show that it is worth its code.
 
-python -m benchmarks.layers [--json FILE]
+python -m benchmarks.layers [small] [wide] [--json FILE]
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Row, Work, compare, run_suites, sized
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SHRUNK, Workload
 from dist_msml.models import convolution, winograd
 from dist_msml.models.layers import ConvNorm
 
@@ -39,7 +39,7 @@ def without(layer: str, step: Work) -> None:
         step()
 
 
-def layers(device: torch.device) -> Iterator[Row]:
+def small(device: torch.device) -> Iterator[Row]:
     for recipe, phase, *overrides in sized(STEPS, STEPS[:1]):
         load = Workload(recipe, f"device={device.type}", "compile=none", *overrides)
         step = load.stepper(getattr(load, phase)())
@@ -47,5 +47,13 @@ def layers(device: torch.device) -> Iterator[Row]:
         yield from compare(f"{recipe}, {phase.replace('_', '-')}", {"ours": step} | rivals, device, rounds=5)
 
 
+def wide(device: torch.device) -> Iterator[Row]:
+    """Winograd's convolution gains most on many channels."""
+    load = Workload("msml_paper_1shot", f"device={device.type}", "compile=none", "pretrain.batch=32", *SHRUNK)
+    step, layer = load.stepper(load.pretraining()), next(iter(PLAIN))
+    rivals: dict[str, Work] = {"ours": step, f"without {layer}": partial(without, layer, step)}
+    yield from compare("WRN-22-10, pretraining on 32 images", rivals, device, rounds=2, warmup=0)
+
+
 if __name__ == "__main__":
-    run_suites({"layers": layers}, __doc__)
+    run_suites({"small": small, "wide": wide}, __doc__)
