@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Trains on one node. The job saves before its time limit, requeues itself and resumes.
-# Submit it from the folder that holds launch/, or set DIST_MSML_LAUNCH to this folder. Options to sbatch override those below.
+# Submit it from the folder that holds launch/, or set DIST_MSML_LAUNCH to this folder.
+# Options to sbatch override those below.
 #
 #   sbatch --gres=gpu:4 launch/one_node.sbatch --config msml_mini episode.shots=5
 #
