@@ -54,7 +54,9 @@ CHECKS = [
     Job("doctor", "dist_msml.doctor"),
     Job("every-method", "benchmarks.every_method *[!2]", rehearsed="benchmarks.every_method protonet"),
     Job(
-        "every-method-zero-2", "benchmarks.every_method *2", rehearsed="benchmarks.every_method micro-batches"
+        "every-method-second-half",
+        "benchmarks.every_method *2",
+        rehearsed="benchmarks.every_method micro-batches",
     ),
     Job("compile-steps", "benchmarks.training compiled"),
     Job("compile-heads", "benchmarks.kernels head"),

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from benchmarks.harness import environment
+from benchmarks.harness import describe
 from dist_msml.core.errors import UserError
 from dist_msml.core.process import tune_process
 from dist_msml.data.blobs import Blob
@@ -133,9 +133,7 @@ def main() -> None:
             print(line(f"{path.name}, {shots}{', uneven' * uneven}", rows[-1]), flush=True)
     assert learner
     print(line("mean", {key: float(np.mean([row[key] for row in rows if key in row])) for key in COLUMNS}))
-    print(
-        "", ", ".join(f"{key} {value}" for key, value in environment(learner.world.device).items()), sep="\n"
-    )
+    print("", describe(learner.world.device), sep="\n")
 
 
 if __name__ == "__main__":

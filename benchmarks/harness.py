@@ -32,7 +32,7 @@ Work = Callable[[], object]
 
 
 def sized[T](full: T, rehearsed: T) -> T:
-    """With BENCHMARK_REHEARSAL=1 all the code runs, on so little work that its times mean nothing."""
+    """With BENCHMARK_REHEARSAL=1 a suite runs fewer and smaller cases, whose times mean nothing."""
     return rehearsed if os.environ.get("BENCHMARK_REHEARSAL") else full
 
 
@@ -141,10 +141,14 @@ def environment(device: torch.device | str) -> dict[str, str]:
     }
 
 
+def describe(device: torch.device | str) -> str:
+    return ", ".join(f"{key} {value}" for key, value in environment(device).items())
+
+
 def report(rows: Iterable[Row], device: torch.device | str, json_path: Path | None = None) -> None:
     """Print a table, and append each row to `json_path`, as the rows come: a failure later loses none."""
     setting = environment(device)
-    print(", ".join(f"{key} {value}" for key, value in setting.items()), end="\n\n")
+    print(describe(device), end="\n\n")
     print("| work | rival | median ms | spread | ratio | peak MB | share of peak rate |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for row in rows:

@@ -13,8 +13,9 @@ from dist_msml.core.hardware import has_bf16
 
 
 def precisions(device: torch.device) -> list[str]:
-    """bf16 where it is native, and float32 but on a GPU that has bf16."""
-    return ["bf16"] * has_bf16(device) + ["fp32"] * (device.type == "cpu" or not has_bf16(device))
+    if not has_bf16(device):
+        return ["fp32"]
+    return ["bf16"] if device.type == "cuda" else ["bf16", "fp32"]
 
 
 def _convolution_backward(grad: Any, _x: Any, weight: Any, *rest: Any, **_: Any) -> int:

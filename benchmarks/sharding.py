@@ -21,7 +21,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.harness import _high_water_mark, _peak_and_seconds, environment, sized
+from benchmarks.harness import _high_water_mark, _peak_and_seconds, describe, sized
 from benchmarks.workloads import stand_in_data
 from dist_msml.core.world import World, join_world
 from dist_msml.data.dataset import Dataset
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
     stand_in_data()  # written once, before the ranks read it
-    print(", ".join(f"{k} {v}" for k, v in environment("cuda" if gpus else "cpu").items()), end="\n\n")
+    print(describe("cuda" if gpus else "cpu"), end="\n\n")
     print("| engine | ranks | weights MB | held MB | peak MB | resident MB |\n|---|--:|--:|--:|--:|--:|")
     for name, choice in (ENGINES | GPU_ENGINES if gpus else ENGINES).items():
         # Under ddp a rank holds everything, however many there are.

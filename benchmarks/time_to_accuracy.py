@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.accuracy_rivals import RIVALS
 from benchmarks.commands import scratch
-from benchmarks.harness import environment, sized
+from benchmarks.harness import describe, sized
 from benchmarks.processes import command, timed
 
 TARGET, PATIENCE, EPISODES = 98.0, 5, sized(3000, 5)
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("methods", nargs="*", choices=RIVALS, metavar="METHOD")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
-    print(", ".join(f"{key} {value}" for key, value in environment(options.device).items()), end="\n\n")
+    print(describe(options.device), end="\n\n")
     print("| method | ours | accuracy | rival | its time | its accuracy | ratio |")
     print("|---|--:|--:|---|--:|--:|--:|")
     for method in options.methods or RIVALS:
